@@ -1,0 +1,1 @@
+"""The algorithms, each a pure `init` and `step` for one device."""

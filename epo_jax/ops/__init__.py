@@ -1,0 +1,1 @@
+"""Array maths, free of networks and environments."""

@@ -1,0 +1,55 @@
+"""HL-Gauss: regression as classification over bins (Farebrother et al., arXiv 2403.03950).
+
+Positions are measured in bins: bin i covers [i, i + 1].
+"""
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+SIGMA = 2.0
+"""The smoothing Gaussian's deviation, in bins."""
+
+
+def histogram(positions: Array, bins: int) -> Array:
+    """The share of N(position, σ²) in each bin, scaled to sum to 1. Shape [..., bins].
+
+    >>> histogram(jnp.array(1.0), bins=2).tolist()
+    [0.5, 0.5]
+    """
+    # Further out the masses would underflow, and leave no gradient towards the edge.
+    positions = jnp.clip(positions, -4 * SIGMA, bins + 4 * SIGMA)
+    centres = jnp.arange(bins, dtype=positions.dtype) + 0.5
+    z2 = jnp.minimum(jnp.square((centres - positions[..., None]) / SIGMA), 100.0)
+    # A bin of width h holds φ(z)·h·Σ He₂ₖ(z)·(h/2)²ᵏ/(2k + 1)!, with He the Hermite polynomials.
+    # Four terms reach float32's precision, which differences of erf lose in the tails.
+    h2 = 1 / SIGMA**2
+    series = (
+        1
+        + (z2 - 1) * (h2 / 24)
+        + ((z2 - 6) * z2 + 3) * (h2**2 / 1920)
+        + (((z2 - 15) * z2 + 45) * z2 - 15) * (h2**3 / 322560)
+    )
+    mass = jnp.exp(-z2 / 2) * series
+    return mass / mass.sum(axis=-1, keepdims=True)
+
+
+def loss(logits: Array, positions: Array) -> Array:
+    """Cross-entropy between the logits, [..., bins], and each position's histogram.
+
+    >>> round(float(loss(jnp.zeros(2), jnp.array(1.0))), 4)  # ln 2
+    0.6931
+    """
+    chex.assert_shape(positions, logits.shape[:-1])
+    targets = histogram(positions, logits.shape[-1])
+    return -jnp.sum(targets * jax.nn.log_softmax(logits), axis=-1)
+
+
+def expectation(logits: Array) -> Array:
+    """The mean position under softmax(logits).
+
+    >>> float(expectation(jnp.zeros(4)))
+    2.0
+    """
+    return jax.nn.softmax(logits) @ (jnp.arange(logits.shape[-1], dtype=logits.dtype) + 0.5)

@@ -1,0 +1,25 @@
+"""Reductions over devices. With `axis_name=None` there is one device and they do nothing."""
+
+from typing import TypeVar
+
+import jax
+from jax import Array
+
+Tree = TypeVar("Tree")
+
+
+def pooled_mean(tree: Tree, axis_name: str | None) -> Tree:
+    return tree if axis_name is None else jax.lax.pmean(tree, axis_name)
+
+
+def pooled_sum(tree: Tree, axis_name: str | None) -> Tree:
+    return tree if axis_name is None else jax.lax.psum(tree, axis_name)
+
+
+def pooled_max(tree: Tree, axis_name: str | None) -> Tree:
+    return tree if axis_name is None else jax.lax.pmax(tree, axis_name)
+
+
+def device_key(key: Array, axis_name: str | None) -> Array:
+    """A key of this device's own, from one that all devices share."""
+    return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))

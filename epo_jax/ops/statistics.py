@@ -1,0 +1,50 @@
+"""Means and variances: of one batch, and running over all batches so far."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from epo_jax.ops.pooling import pooled_mean, pooled_sum
+
+
+def moments(rows: Array, axis_name: str | None = None) -> tuple[Array, Array]:
+    """Mean and biased variance over the first axis, and over devices with equally many rows."""
+    mean = pooled_mean(rows.mean(axis=0), axis_name)
+    return mean, pooled_mean(jnp.square(rows - mean).mean(axis=0), axis_name)
+
+
+class RunningMoments(struct.PyTreeNode):
+    """The mean and variance of every row seen so far, merged by Chan's formula.
+
+    >>> seen = RunningMoments.guess(jnp.zeros((1, 1))).update(jnp.array([[1.0], [5.0]]))
+    >>> float(seen.mean[0]), float(seen.variance[0])
+    (3.0, 4.0)
+    """
+
+    mean: Array
+    variance: Array
+    count: Array
+
+    @classmethod
+    def guess(cls, samples: Array, axis_name: str | None = None) -> "RunningMoments":
+        """Statistics to use until the first `update`, which replaces them whole."""
+        mean, variance = moments(samples.reshape(-1, samples.shape[-1]), axis_name)
+        # First observations vary far less than later ones will.
+        return cls(mean, jnp.maximum(variance, 1.0), jnp.zeros((), mean.dtype))
+
+    def update(self, samples: Array, axis_name: str | None = None) -> "RunningMoments":
+        """Take in `samples`, of shape [..., features]."""
+        # Summing offsets keeps float32's digits when the mean is far from zero.
+        offsets = (samples - self.mean).reshape(-1, samples.shape[-1])
+        shift, variance = moments(offsets, axis_name)
+        added = pooled_sum(float(len(offsets)), axis_name)
+        share = added / (self.count + added)
+        return RunningMoments(
+            mean=self.mean + share * shift,
+            variance=(1 - share) * (self.variance + share * shift**2) + share * variance,
+            count=self.count + added,
+        )
+
+    def normalize(self, samples: Array) -> Array:
+        """(x − mean) / deviation. A feature that has never varied gives 0."""
+        return (samples - self.mean) / jnp.maximum(jnp.sqrt(self.variance), 1e-12)

@@ -1,0 +1,60 @@
+"""Between the critic's outputs and values in reward units."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from epo_jax.ops import hl_gauss
+from epo_jax.ops.pooling import pooled_max
+
+
+class ValueRange(struct.PyTreeNode):
+    """The values that the critic's outputs span.
+
+    Outputs have shape [..., bins]. Several bins are an HL-Gauss histogram over the range. One is
+    a squared-error critic's number, with −1 and 1 at the range's ends.
+
+    Unless `fixed`, the range starts as [0, 0] and grows to hold every target. It then has no
+    unit of its own, so learning is the same at any reward scale.
+    """
+
+    low: Array
+    high: Array
+    fixed: bool = struct.field(pytree_node=False)
+
+    @property
+    def width(self) -> Array:
+        return jnp.maximum(self.high - self.low, 1e-30)
+
+    def cover(self, targets: Array, axis_name: str | None = None) -> "ValueRange":
+        """The range, grown to hold `targets`."""
+        if self.fixed:
+            return self
+        below, above = pooled_max(jnp.stack([-targets.min(), targets.max()]), axis_name)
+        return self.replace(low=jnp.minimum(self.low, -below), high=jnp.maximum(self.high, above))
+
+    def decode(self, outputs: Array) -> Array:
+        """Values, from the critic's outputs."""
+        bins = outputs.shape[-1]
+        start, span = self._placement(bins)
+        position = outputs[..., 0] if bins == 1 else hl_gauss.expectation(outputs)
+        values = self.low + (position - start) / span * self.width
+        # Unclipped, an overshoot would widen the range, which scales up the next overshoot.
+        return values if self.fixed else jnp.clip(values, self.low, self.high)
+
+    def loss(self, outputs: Array, targets: Array) -> Array:
+        """The critic's loss for each target."""
+        bins = outputs.shape[-1]
+        start, span = self._placement(bins)
+        position = start + (targets - self.low) / self.width * span
+        if bins == 1:
+            return jnp.square(outputs[..., 0] - position)
+        return hl_gauss.loss(outputs, position)
+
+    def _placement(self, bins: int) -> tuple[float, float]:
+        """Where the range starts on the outputs' axis, and its length there."""
+        if bins == 1:
+            return -1.0, 2.0
+        # Spare bins keep the Gaussian of an extreme target whole, and so its mean unbiased.
+        spare = 0.0 if self.fixed else min(3 * hl_gauss.SIGMA, bins / 4)
+        return spare, bins - 2 * spare

@@ -1,0 +1,147 @@
+"""What all config dataclasses share: checks read from annotations, and pytree flattening."""
+
+import dataclasses
+import difflib
+import functools
+import math
+import numbers
+import types
+import typing
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, dataclass_transform
+
+import jax
+import numpy as np
+
+
+class ConfigError(ValueError):
+    """A setting that cannot work. The message names it, its value and one that would work."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The closed interval that a number must lie in, and how an error words it."""
+
+    low: float
+    high: float
+    words: str
+    example: float
+
+
+_LARGEST = float(np.finfo(np.float32).max)
+_SMALLEST = float(np.finfo(np.float32).tiny)
+
+Count = Annotated[int, Limits(1, math.inf, "a whole number of at least 1", 1)]
+Several = Annotated[int, Limits(2, math.inf, "a whole number of at least 2", 2)]
+NonNegative = Annotated[float, Limits(0, _LARGEST, "a finite number of at least 0", 0.001)]
+Positive = Annotated[float, Limits(_SMALLEST, _LARGEST, "a finite number above 0", 1.0)]
+Fraction = Annotated[float, Limits(0, 1, "a number from 0 to 1", 0.95)]
+Finite = Annotated[float, Limits(-_LARGEST, _LARGEST, "a finite number", 1.0)]
+
+STATIC = "static"
+"""Marks a float that decides a shape, so that it cannot be a pytree leaf."""
+TRACED = "traced"
+"""Marks a field of any other type whose value is a pytree of leaves."""
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Settings:
+    """Base of the config classes: frozen, keyword-only, checked when built, and a pytree.
+
+    Floats are leaves, so a new value compiles nothing and a sweep is one `jax.vmap`. Everything
+    else is static.
+    """
+
+    __dataclass_fields__: typing.ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        names = [field.name for field in dataclasses.fields(cls)]
+        traced = [name for name in names if _is_traced(_hints(cls)[name])]
+        static = [name for name in names if name not in traced]
+
+        def flatten(self: Settings) -> tuple[list[Any], tuple[Any, ...]]:
+            children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in traced]
+            return children, tuple(getattr(self, name) for name in static)
+
+        def unflatten(fixed: Iterable[Any], children: Iterable[Any]) -> Settings:
+            # JAX rebuilds trees around placeholders, which the checks would refuse.
+            self = object.__new__(cls)
+            vars(self).update(zip(static + traced, [*fixed, *children], strict=True))
+            return self
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            hint = _hints(type(self))[field.name]
+            value = _checked(field.name, getattr(self, field.name), hint, field.default)
+            object.__setattr__(self, field.name, value)
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """Words for an error: the known name nearest to `name`, or all of them if none is near."""
+    by_lower_case = {option.lower(): option for option in known}
+    near = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
+    if near:
+        return f"Did you mean {by_lower_case[near[0]]!r}?"
+    return f"Use one of: {', '.join(map(repr, by_lower_case.values())) or '(there are none)'}."
+
+
+def is_tracer(tree: Any) -> bool:
+    """Whether any leaf is being traced, so that its value cannot be read."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+@functools.cache
+def _hints(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls, include_extras=True)
+
+
+def _is_traced(hint: Any) -> bool:
+    marks = getattr(hint, "__metadata__", ())
+    if STATIC in marks:
+        return False
+    if TRACED in marks or hint is float or _is_settings(hint):
+        return True
+    return any(_is_traced(part) for part in typing.get_args(hint))
+
+
+def _is_settings(hint: Any) -> bool:
+    return isinstance(hint, type) and issubclass(hint, Settings)
+
+
+def _checked(name: str, value: Any, hint: Any, default: Any) -> Any:
+    """The value in the type that `hint` asks for, or a `ConfigError`."""
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return None if value is None else _checked(name, value, parts[0], default)
+    if origin is Annotated and isinstance(parts[1], Limits):
+        return _checked_number(name, value, parts[0], parts[1], default)
+    if origin is Literal and not (isinstance(value, str) and value in parts):
+        raise ConfigError(f"{name}={value!r} is unknown. {suggest(value, parts)}")
+    if origin is tuple:
+        if not isinstance(value, tuple | list) or len(value) != len(parts):
+            raise ConfigError(f"{name}={value!r} must be a pair of numbers, such as (0, 500).")
+        return tuple(_checked(name, *pair, None) for pair in zip(value, parts, strict=True))
+    if hint is bool and not isinstance(value, bool | np.bool_):
+        raise ConfigError(f"{name}={value!r} must be True or False.")
+    if _is_settings(hint) and not isinstance(value, hint):
+        raise ConfigError(f"{name}={value!r} must be an instance, such as {hint.__name__}().")
+    return value
+
+
+def _checked_number(name: str, value: Any, kind: type, limits: Limits, default: Any) -> Any:
+    if kind is float and isinstance(value, jax.core.Tracer):
+        return value
+    if isinstance(value, numbers.Real | np.ndarray | jax.Array) and not is_tracer(value):
+        array = np.asarray(value)
+        within = array.dtype.kind in "iuf" and np.all(
+            np.isfinite(array) & (limits.low <= array) & (array <= limits.high)
+        )
+        if within and kind is float:
+            return value if array.ndim else float(array)  # an array is a sweep, yet to be mapped
+        if within and array.ndim == 0 and array == np.floor(array):
+            return int(array)  # a count may be written 1e6
+    example = limits.example if default is None else default
+    raise ConfigError(f"{name}={value!r} must be {limits.words}, such as {example}.")
