@@ -62,7 +62,7 @@ class Policy(struct.PyTreeNode):
             raise ValueError(f"gene={gene} must be an index from 0 to {self.num_genes - 1}.")
         return gene
 
-    # Below, `features` are flattened observations, [..., genes, samples, features].
+    # Below, `features` are flattened observations, [..., genes, features].
 
     def distribution(self, features: Array) -> Distribution:
         # Temperature 0 acts greedily, and has no density: its actions are scored at 1.
@@ -105,7 +105,7 @@ def _by_gene(policy: Policy, arrays: list[Array], gene: Any) -> tuple[Policy, Ar
         features = jnp.broadcast_to(features, batch + features.shape[-1:])
     if policy.genes is not None:
         policy = policy.replace(genes=policy.genes[gene.ravel()])
-    return policy, features.reshape(gene.size, -1, features.shape[-1]), batch
+    return policy, features.reshape(-1, gene.size, features.shape[-1]), batch
 
 
 @jax.jit

@@ -12,7 +12,7 @@ from epo_jax.policy import Policy
 
 
 class Slots(struct.PyTreeNode):
-    """The running environments. Every array starts with the axes [genes, environments]."""
+    """The running environments. Every array starts with the axes [environments, genes]."""
 
     env_state: Any
     observation: Array  # flattened
@@ -23,7 +23,7 @@ class Slots(struct.PyTreeNode):
 
 
 class Window(struct.PyTreeNode):
-    """A stretch of play. Every array starts with the axes [time, genes, environments]."""
+    """A stretch of play. Every array starts with the axes [time, environments, genes]."""
 
     observation: Array
     action: Array
@@ -41,23 +41,22 @@ class Window(struct.PyTreeNode):
 
 
 def start_keys(key: Array, shape: tuple[int, ...], same_starts: bool) -> Array:
-    """A key for each slot. With `same_starts`, all genes have the same row of them."""
-    keys = jax.random.split(key, (1, shape[1]) if same_starts else shape)
-    return jax.random.key_data(jnp.broadcast_to(keys, shape))
+    """A key for each slot. With `same_starts`, all genes have the same column of them."""
+    envs, genes = shape
+    keys = jax.random.key_data(jax.random.split(key, envs if same_starts else envs * genes))
+    return jnp.broadcast_to(keys.reshape(envs, -1, keys.shape[-1]), (envs, genes, keys.shape[-1]))
 
 
 def open_slots(env: Environment, start_key: Array) -> Slots:
     """Slots at the start of their first episode."""
-
-    def open_slot(key: Array) -> Slots:
-        return _fresh_slot(env, key, jnp.zeros((), jnp.int32))
-
-    return jax.vmap(jax.vmap(open_slot))(start_key)
+    first = jnp.zeros((), jnp.int32)
+    slots = jax.vmap(lambda key: _fresh_slot(env, key, first))(_merge(start_key))
+    return _split(slots, start_key.shape[:2])
 
 
 def collect(policy: Policy, slots: Slots, key: Array, length: int) -> tuple[Slots, Window]:
-    """Play `length` steps in every slot, each gene in its own row, resetting as episodes end."""
-    env = policy.env
+    """Play `length` steps in every slot, each gene in its own column, resetting as episodes end."""
+    env, shape = policy.env, slots.episode.shape
 
     def step_slot(slot: Slots, action: Array, log_prob: Array, key: Array) -> tuple[Slots, Window]:
         env_state, outcome = env.step(key, slot.env_state, env.actions.to_env(action))
@@ -80,14 +79,14 @@ def collect(policy: Policy, slots: Slots, key: Array, length: int) -> tuple[Slot
         fresh = _fresh_slot(env, slot.start_key, slot.episode + 1)
         return jax.tree.map(lambda a, b: jnp.where(step.ended, a, b), fresh, going), step
 
-    def step_all(slots: Slots, keys: tuple[Array, Array]) -> tuple[Slots, Window]:
-        actions, log_probs = policy.sample(slots.observation, keys[0])
-        return jax.vmap(jax.vmap(step_slot))(slots, actions, log_probs, keys[1])
+    def step_all(slots: Slots, keys: Array) -> tuple[Slots, Window]:
+        actions, log_probs = _merge(policy.sample(_split(slots.observation, shape), keys[0]))
+        slots, step = jax.vmap(step_slot)(slots, actions, log_probs, keys[1:])
+        return slots, _split(step, shape)
 
-    action_key, env_key = jax.random.split(key)
-    action_keys = jax.random.split(action_key, length)
-    env_keys = jax.random.split(env_key, (length, *slots.episode.shape))
-    return jax.lax.scan(step_all, slots, (action_keys, env_keys))
+    keys = jax.random.split(key, length * (1 + slots.episode.size)).reshape(length, -1)
+    slots, window = jax.lax.scan(step_all, _merge(slots), keys)
+    return _split(slots, shape), window
 
 
 def play_episodes(policy: Policy, key: Array, episodes: int, gene: Array | None = None) -> Array:
@@ -114,3 +113,15 @@ def _fresh_slot(env: Environment, start_key: Array, episode: Array) -> Slots:
     state, observation = env.reset(jax.random.fold_in(jax.random.wrap_key_data(start_key), episode))
     features = env.observations.features(observation)
     return Slots(state, features, None, episode, jnp.zeros((), jnp.float32), start_key)
+
+
+# Environments step along one axis: over two short ones, XLA's CPU backend unrolls the inner loop
+# and takes several times as long to compile.
+
+
+def _merge(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
+
+
+def _split(tree: Any, shape: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), tree)

@@ -1,7 +1,7 @@
 """The actor and the critic: a torso under a linear head.
 
-Both take observations of shape [..., genes, samples, features] and genes of shape
-[genes, gene size]. With `genes=None` they take any batch of observations, and have no gene layers.
+Both take observations of shape [..., genes, features] and genes of shape [genes, gene size].
+With `genes=None` they take any batch of observations, and have no gene layers.
 """
 
 import math
@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from epo_jax.networks.config import Network
-from epo_jax.networks.layers import dense, rms_norm
+from epo_jax.networks.layers import Dense
 from epo_jax.networks.torsos import Torso
 from epo_jax.ops import distributions
 
@@ -31,10 +31,10 @@ class Actor(nn.Module):
 
     >>> import jax
     >>> actor = Actor(Network(), head="categorical", actions=3)
-    >>> observations, genes = jnp.ones((8, 5, 4)), jnp.ones((8, 32))
+    >>> observations, genes = jnp.ones((5, 8, 4)), jnp.ones((8, 32))
     >>> params = actor.init(jax.random.key(0), observations, genes)
     >>> actor.apply(params, observations, genes).sample(jax.random.key(1)).shape
-    (8, 5)
+    (5, 8)
     """
 
     network: Network
@@ -76,8 +76,6 @@ def _project(
     network: Network, hidden: Array, batch: tuple[int, ...], shape: tuple[int, ...]
 ) -> Array:
     residual = network.torso == "lime"
-    if residual:
-        hidden = rms_norm(hidden, "head_norm")
     # Small weights: the first policy is near uniform, and the first critic near constant.
-    outputs = dense(hidden, math.prod(shape), "head", gain=0.02, bias=not residual)
-    return outputs.reshape(batch + shape)
+    head = Dense(math.prod(shape), gain=0.02, bias=not residual, normed=residual, name="head")
+    return head(hidden).reshape(batch + shape)

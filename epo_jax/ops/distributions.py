@@ -11,6 +11,8 @@ from jax.lax import stop_gradient
 from jax.scipy.special import digamma, gammaln
 from jax.typing import ArrayLike
 
+from epo_jax.ops.randomness import noise
+
 _HALF_LOG_TAU = math.log(2 * math.pi) / 2
 _EDGE = 5e-6  # how near a Beta's mean or sample may come to 0 and 1
 
@@ -35,7 +37,8 @@ class Categorical:
         self._base = distrax.Categorical(logits=outputs / temperature)
 
     def sample(self, key: Array) -> Array:
-        return jax.random.categorical(key, self._base.logits)
+        logits = self._base.logits
+        return jnp.argmax(logits + noise(jax.random.gumbel, key, logits.shape), axis=-1)
 
     def greedy(self) -> Array:
         return self._base.mode()
@@ -59,7 +62,8 @@ class Gaussian:
         self._base = distrax.Normal(outputs[..., 0], deviation)
 
     def sample(self, key: Array) -> Array:
-        return self._base.sample(seed=key)
+        mean = self._base.loc
+        return mean + self._base.scale * noise(jax.random.normal, key, mean.shape)
 
     def greedy(self) -> Array:
         return self._base.loc
@@ -93,7 +97,9 @@ class Beta:
         return self._mean * self._concentration, (1 - self._mean) * self._concentration
 
     def sample(self, key: Array) -> Array:
-        unit = jax.random.beta(key, *self.shape_parameters(), dtype=self._mean.dtype)
+        alpha, beta = self.shape_parameters()
+        unit = jax.random.beta(key, alpha.ravel(), beta.ravel(), dtype=alpha.dtype)
+        unit = unit.reshape(alpha.shape)
         return 2 * jnp.clip(unit, _EDGE, 1 - _EDGE) - 1
 
     def greedy(self) -> Array:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from epo_jax.ops.randomness import noise
 from epo_jax.settings import STATIC, Count, Fraction, NonNegative, Settings
 
 Share = Annotated[Fraction, STATIC]
@@ -58,8 +59,8 @@ def draw(key: Array, evolution: Evolution, population: int, gene_size: int) -> D
     survivors = sizes(evolution, population).survivors
     children = population - survivors
     # One call: each compiles a generator of its own.
-    noise = jax.random.normal(key, (population, survivors + 2 * gene_size))
-    tournaments, crossover, mutation = jnp.split(noise, [survivors, survivors + gene_size], axis=1)
+    drawn = noise(jax.random.normal, key, (population, survivors + 2 * gene_size))
+    tournaments, crossover, mutation = jnp.split(drawn, [survivors, survivors + gene_size], axis=1)
     return Draws(tournaments[:children], crossover[:children], mutation)
 
 

@@ -32,18 +32,41 @@ def histogram(positions: Array, bins: int) -> Array:
         + (((z2 - 15) * z2 + 45) * z2 - 15) * (h2**3 / 322560)
     )
     mass = jnp.exp(-z2 / 2) * series
-    return mass / mass.sum(axis=-1, keepdims=True)
+    return mass * (1 / mass.sum(axis=-1, keepdims=True))
 
 
+@jax.custom_jvp
 def loss(logits: Array, positions: Array) -> Array:
     """Cross-entropy between the logits, [..., bins], and each position's histogram.
+
+    Positions are targets, and get no gradient.
 
     >>> round(float(loss(jnp.zeros(2), jnp.array(1.0))), 4)  # ln 2
     0.6931
     """
+    return _loss_and_gradient(logits, positions)[0]
+
+
+@loss.defjvp
+def _loss_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    value, gradient = _loss_and_gradient(*primals)
+    return value, jnp.sum(gradient * tangents[0], axis=-1)
+
+
+def _loss_and_gradient(logits: Array, positions: Array) -> tuple[Array, Array]:
+    """The gradient is softmax − histogram. Written out, it takes half of autodiff's passes."""
     chex.assert_shape(positions, logits.shape[:-1])
     targets = histogram(positions, logits.shape[-1])
-    return -jnp.sum(targets * jax.nn.log_softmax(logits), axis=-1)
+    top, weights = _exponentials(logits)
+    total = weights.sum(axis=-1)
+    value = jnp.log(total) + top - jnp.sum(targets * logits, axis=-1)
+    return value, weights * (1 / total)[..., None] - targets
+
+
+def _exponentials(logits: Array) -> tuple[Array, Array]:
+    # The barrier keeps XLA's CPU backend from a fused softmax that is several times slower.
+    top = jax.lax.optimization_barrier(logits.max(axis=-1))
+    return top, jnp.exp(logits - top[..., None])
 
 
 def expectation(logits: Array) -> Array:
@@ -52,4 +75,6 @@ def expectation(logits: Array) -> Array:
     >>> float(expectation(jnp.zeros(4)))
     2.0
     """
-    return jax.nn.softmax(logits) @ (jnp.arange(logits.shape[-1], dtype=logits.dtype) + 0.5)
+    _, weights = _exponentials(logits)
+    centres = jnp.arange(logits.shape[-1], dtype=logits.dtype) + 0.5
+    return jnp.sum(weights * centres, axis=-1) / weights.sum(axis=-1)

@@ -3,7 +3,6 @@
 from typing import TypeVar
 
 import jax
-from jax import Array
 
 Tree = TypeVar("Tree")
 
@@ -18,8 +17,3 @@ def pooled_sum(tree: Tree, axis_name: str | None) -> Tree:
 
 def pooled_max(tree: Tree, axis_name: str | None) -> Tree:
     return tree if axis_name is None else jax.lax.pmax(tree, axis_name)
-
-
-def device_key(key: Array, axis_name: str | None) -> Array:
-    """A key of this device's own, from one that all devices share."""
-    return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))

@@ -43,7 +43,7 @@ def score(
 
     quota = plan.config.fitness_episodes
     counted = jnp.where((window.episode >= 0) & (window.episode < quota), returns, 0.0)
-    pending = scores.pending + pooled_mean(counted.sum(axis=0).mean(axis=1), plan.axis) / quota
+    pending = scores.pending + pooled_mean(counted.sum(axis=0).mean(axis=0), plan.axis) / quota
     closed = pooled_sum((slots.episode < quota).sum(), plan.axis) == 0
 
     earlier = jnp.where(scores.rounds > 0, scores.fitness * scores.rounds, 0.0)

@@ -10,7 +10,7 @@ from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.algorithms.epo.state import State
 from epo_jax.algorithms.epo.targets import estimate
 from epo_jax.ops.genetics import genetic_step, ranking
-from epo_jax.ops.pooling import device_key
+from epo_jax.ops.randomness import split_keys
 from epo_jax.policy import Policy
 from epo_jax.rollout import Window, collect
 
@@ -18,8 +18,7 @@ from epo_jax.rollout import Window, collect
 def step(plan: Plan, state: State) -> tuple[State, Metrics]:
     """Collect, score fitness, estimate advantages, learn, evolve."""
     key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.generation)
-    shared_key, own_key = jax.random.split(key)
-    play_key, start_key, learn_key = jax.random.split(device_key(own_key, plan.axis), 3)
+    shared_key, play_key, start_key, learn_key = split_keys(key, 1, 3, plan.axis)
     policy, learner = state.policy, state.learner
 
     slots, window = collect(policy, state.slots, play_key, plan.config.rollout_length)

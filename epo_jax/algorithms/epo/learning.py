@@ -13,7 +13,7 @@ from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.algorithms.epo.targets import Batch
 from epo_jax.ops.policy_losses import POLICY_LOSSES, normalize_advantages
 from epo_jax.ops.pooling import pooled_mean
-from epo_jax.ops.shuffle import partition
+from epo_jax.ops.randomness import partitions
 from epo_jax.ops.values import ValueRange
 from epo_jax.policy import Policy
 
@@ -77,9 +77,7 @@ def gradients(plan: Plan, policy: Policy, minibatch: Batch) -> tuple[dict[str, A
 def minibatch_indices(plan: Plan, key: Array) -> Array:
     """[epochs × minibatches, samples]: places among one gene's time × environments steps."""
     steps = plan.config.rollout_length * plan.envs
-    keys = jax.random.split(key, plan.config.epochs)
-    dealt = jax.vmap(lambda key: partition(key, steps, plan.minibatches))(keys)
-    return dealt.reshape(-1, dealt.shape[-1])
+    return jnp.concatenate(partitions(key, steps, plan.minibatches, plan.config.epochs))
 
 
 def learn(
@@ -88,13 +86,11 @@ def learn(
     """Every minibatch holds equally many samples of each gene, grouped by gene."""
     policy = policy.replace(value_range=policy.value_range.cover(batch.target, plan.axis))
     adamw = optimizer(plan, generation)
-    _, genes, envs = batch.target.shape
-    rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), batch)
+    rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
 
     def update(carry: tuple[Any, Learner], places: Array) -> tuple[tuple[Any, Learner], Metrics]:
         params, learner = carry
-        picked = (places // envs * genes + jnp.arange(genes)[:, None]) * envs + places % envs
-        minibatch = jax.tree.map(lambda x: x[picked], rows)
+        minibatch = jax.tree.map(lambda x: x[places], rows)
         grads, metrics = gradients(plan, policy.replace(params=params), minibatch)
 
         params, states = dict(params), dict(learner.optimizer_states)

@@ -10,7 +10,8 @@ from epo_jax.algorithms.epo.learning import Learner
 from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.envs.spaces import Discrete
 from epo_jax.networks import Actor, Critic
-from epo_jax.ops.pooling import device_key
+from epo_jax.networks.layers import new_params
+from epo_jax.ops.randomness import noise, split_keys
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.values import ValueRange
 from epo_jax.policy import Policy
@@ -30,9 +31,9 @@ class State(struct.PyTreeNode):
 
 def init(plan: Plan, key: Array) -> State:
     config = plan.config
-    run_key, policy_key, slot_key = jax.random.split(jax.random.wrap_key_data(key), 3)
-    shape = config.num_genes, plan.envs
-    starts = start_keys(device_key(slot_key, plan.axis), shape, config.same_starts)
+    run_key, policy_key, slot_key = split_keys(jax.random.wrap_key_data(key), 2, 1, plan.axis)
+    shape = plan.envs, config.num_genes
+    starts = start_keys(slot_key, shape, config.same_starts)
     slots = open_slots(plan.env, starts)
     policy = new_policy(plan, policy_key, slots.observation)
     return State(
@@ -46,12 +47,12 @@ def init(plan: Plan, key: Array) -> State:
 
 
 def new_policy(plan: Plan, key: Array, observations: Array) -> Policy:
-    """An untrained policy. `observations` are a first sample, [genes, samples, features]."""
+    """An untrained policy. `observations` are a first sample, [samples, genes, features]."""
     config, env = plan.config, plan.env
     gene_key, actor_key, critic_key = jax.random.split(key, 3)
     genes = None
     if config.num_genes > 1:
-        genes = jax.random.normal(gene_key, (config.num_genes, config.gene_size), jnp.float32)
+        genes = noise(jax.random.normal, gene_key, (config.num_genes, config.gene_size))
     moments = None
     if config.normalize_observations:
         moments = RunningMoments.guess(observations, plan.axis)
@@ -62,8 +63,8 @@ def new_policy(plan: Plan, key: Array, observations: Array) -> Policy:
     low, high = jnp.array(config.value_range or (0, 0), jnp.float32)
     return Policy(
         params={
-            "actor": actor.init(actor_key, observations, genes)["params"],
-            "critic": critic.init(critic_key, observations, genes)["params"],
+            "actor": new_params(actor, actor_key, observations, genes),
+            "critic": new_params(critic, critic_key, observations, genes),
         },
         genes=genes,
         fittest=jnp.zeros((), jnp.int32),

@@ -12,7 +12,7 @@ from epo_jax.rollout import Window
 
 
 class Batch(struct.PyTreeNode):
-    """Axes are [time, genes, environments] for a generation, [genes, samples] in a minibatch."""
+    """Axes are [time, environments, genes] for a generation, [samples, genes] in a minibatch."""
 
     observation: Array
     action: Array
