@@ -28,7 +28,9 @@ class VectorEnv:
             return observation, jax.tree.map(lambda x, y: x.at[worker].set(y), states, state)
 
         self._reset = reset
-        self._step = jax.jit(lambda s, a: jax.vmap(env.step_env, (0, 0, 0, None))(keys, s, a, params))
+        self._step = jax.jit(
+            lambda s, a: jax.vmap(env.step_env, (0, 0, 0, None))(keys, s, a, params)
+        )
 
     def reset_one(self, worker, seed=None):
         observation, self.states = self._reset(self.states, worker, seed or 0)

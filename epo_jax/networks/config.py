@@ -8,7 +8,7 @@ from epo_jax.settings import Count, Settings
 class Network(Settings):
     """The shape of the actor or of the critic."""
 
-    torso: Literal["lime", "mlp"] = "lime"
+    torso: Literal["lime", "mlp"] = "mlp"
     """Residual blocks that each read a learned mix of earlier ones, or plain dense layers."""
     width: Count = 64
     """Features in each layer."""

@@ -57,16 +57,11 @@ def _loss_and_gradient(logits: Array, positions: Array) -> tuple[Array, Array]:
     """The gradient is softmax − histogram. Written out, it takes half of autodiff's passes."""
     chex.assert_shape(positions, logits.shape[:-1])
     targets = histogram(positions, logits.shape[-1])
-    top, weights = _exponentials(logits)
+    top = logits.max(axis=-1)
+    weights = jnp.exp(logits - top[..., None])
     total = weights.sum(axis=-1)
     value = jnp.log(total) + top - jnp.sum(targets * logits, axis=-1)
     return value, weights * (1 / total)[..., None] - targets
-
-
-def _exponentials(logits: Array) -> tuple[Array, Array]:
-    # The barrier keeps XLA's CPU backend from a fused softmax that is several times slower.
-    top = jax.lax.optimization_barrier(logits.max(axis=-1))
-    return top, jnp.exp(logits - top[..., None])
 
 
 def expectation(logits: Array) -> Array:
@@ -75,6 +70,4 @@ def expectation(logits: Array) -> Array:
     >>> float(expectation(jnp.zeros(4)))
     2.0
     """
-    _, weights = _exponentials(logits)
-    centres = jnp.arange(logits.shape[-1], dtype=logits.dtype) + 0.5
-    return jnp.sum(weights * centres, axis=-1) / weights.sum(axis=-1)
+    return jax.nn.softmax(logits) @ (jnp.arange(logits.shape[-1], dtype=logits.dtype) + 0.5)

@@ -1,0 +1,17 @@
+import jax
+
+# Tests name the devices that they use.
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Print the worst relative error of each comparison with the torch package."""
+    worst = {}
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        for name, error in report.user_properties:
+            worst[name] = max(worst.get(name, 0.0), error)
+    if worst:
+        terminalreporter.section("worst relative error against torch")
+    for name, error in sorted(worst.items()):
+        terminalreporter.line(f"{error:8.1e}  {name}")

@@ -1,0 +1,151 @@
+"""One whole learning cycle: values, GAE, and epochs of clipped AdamW steps, on the same batch."""
+
+import itertools
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+import torch
+from evolutionary_policy_optimization import epo
+
+from epo_jax import Config, Network
+from epo_jax.algorithms.epo import state as states
+from epo_jax.algorithms.epo.learning import Learner, learn, minibatch_indices
+from epo_jax.algorithms.epo.plan import make_plan
+from epo_jax.algorithms.epo.targets import estimate
+from epo_jax.networks import from_torch
+from epo_jax.rollout import collect
+from parity_tests.helpers import randomize, tensor, weights
+
+SHARED = {
+    "actor": Network(torso="lime", width=24, depth=2),
+    "critic": Network(torso="lime", width=16, depth=1),
+    "num_genes": 4,
+    "gene_size": 8,
+    "num_envs": 8,
+    "rollout_length": 32,
+    "epochs": 3,
+    "minibatches": 4,
+    "learning_rate": 8e-4,
+    "normalize_observations": False,
+    "env_params": {"max_steps_in_episode": 14},
+}
+CONFIGS = {
+    "categorical": Config(
+        env="CartPole-v1", value_range=(0, 100), value_bins=50, critic_ema=0.95, **SHARED
+    ),
+    "beta": Config(
+        env="Pendulum-v1",
+        continuous_head="beta",
+        policy_loss="spo",
+        value_loss="mse",
+        value_range=(-1, 1),
+        weight_decay=0.1,
+        **SHARED,
+    ),
+}
+
+
+def torch_agent(config, env):
+    low, high = config.value_range
+    agent = epo.create_agent(
+        dim_state=env.observations.size,
+        actor_num_actions=env.actions.size,
+        action_is_continuous=config.continuous_head == "beta",
+        num_latents=config.num_genes,
+        dim_latent=config.gene_size,
+        actor_dim=config.actor.width,
+        actor_mlp_depth=config.actor.depth,
+        critic_dim=config.critic.width,
+        critic_mlp_depth=config.critic.depth,
+        critic_kwargs={
+            "use_regression": config.value_loss == "mse",
+            "hl_gauss_loss_kwargs": {
+                "min_value": low, "max_value": high, "num_bins": config.value_bins
+            },
+        },
+        latent_gene_pool_kwargs={"frac_natural_selected": 0.75, "frac_tournaments": 0.9},
+        use_critic_ema=config.critic_ema is not None,
+        use_spo=config.policy_loss == "spo",
+        actor_weight_decay=config.weight_decay,
+        critic_weight_decay=config.weight_decay,
+        batch_size=config.num_envs * config.rollout_length // config.minibatches,
+        wrap_with_accelerate=False,
+        quiet=True,
+    )  # fmt: skip
+    randomize(agent.actor)
+    randomize(agent.critic)
+    return agent
+
+
+def our_params(agent):
+    return {
+        "actor": from_torch.actor_params(weights(agent.actor)),
+        "critic": from_torch.critic_params(weights(agent.critic)),
+    }
+
+
+@torch.no_grad()
+def torch_memories(agent, window):
+    """The window as the reference would have stored it, with its own values and log-probabilities."""
+    window = jax.tree.map(tensor, window)
+    length, envs, genes = window.reward.shape
+    memories = []
+    for env, gene in itertools.product(range(envs), range(genes)):
+        slot = jax.tree.map(lambda x, env=env, gene=gene: x[:, env, gene], window)
+        values = agent.get_critic_values(slot.observation, latent_id=gene)
+        next_values = agent.get_critic_values(slot.next_observation, latent_id=gene)
+        distribution = agent.get_actor_distribution(slot.observation, latent_id=gene)
+        log_probs = epo.sum_to_batch(distribution.log_prob(slot.action))
+        for t in range(length):
+            memory = epo.Memory(
+                tensor(0), slot.observation[t], slot.next_observation[t], tensor(gene),
+                slot.action[t], log_probs[t], slot.reward[t], values[t], slot.terminated[t],
+            )  # fmt: skip
+            memories.append(memory)
+            if (slot.truncated[t] or t == length - 1) and not slot.terminated[t]:
+                bootstrap = {"reward": next_values[t], "value": next_values[t]}
+                memories.append(
+                    memory._replace(episode_id=tensor(-1), done=tensor(True), **bootstrap)
+                )
+    return epo.MemoriesAndCumulativeRewards(memories, torch.zeros(genes, 1))
+
+
+def torch_orders(plan, key):
+    """Our minibatches, as one permutation of the reference's rows for each epoch."""
+    config = plan.config
+    time, env = np.divmod(np.asarray(minibatch_indices(plan, key))[..., None], plan.envs)
+    rows = (env * config.num_genes + np.arange(config.num_genes)) * config.rollout_length + time
+    return list(tensor(rows.reshape(config.epochs, -1)))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_learning_cycle(name, agree):
+    config, key = CONFIGS[name], jax.random.key(0)
+    plan = make_plan(config, devices=1, memory=2**32)
+    agent = torch_agent(config, plan.env)
+    before = our_params(agent)
+
+    @jax.jit
+    def cycle(params, genes):
+        state = states.init(plan, jax.random.key_data(key))
+        policy = state.policy.replace(params=params, genes=genes)
+        learner = Learner.start(plan, policy)
+        _, window = collect(policy, state.slots, key, config.rollout_length)
+        batch = estimate(plan, learner.valuing(policy), window)
+        return window, *learn(plan, policy, learner, batch, key, state.generation)[:2]
+
+    window, policy, learner = cycle(before, weights(agent.latent_gene_pool)["latents"])
+    assert window.truncated.any() and (window.terminated.any() or name == "beta")
+    with mock.patch("torch.randperm", side_effect=torch_orders(plan, key)):
+        agent.learn_from(torch_memories(agent, window), epochs=config.epochs)
+
+    def change(after, start=before):
+        return jax.tree.map(np.subtract, after, start)
+
+    agree("learning cycle", "change", change(policy.params), change(our_params(agent)))
+    if config.critic_ema:
+        expected = from_torch.critic_params(weights(agent.critic_ema.ema_model))
+        averages = [change(x, before["critic"]) for x in (learner.average_critic[0], expected)]
+        agree("learning cycle", "change", *averages)

@@ -1,0 +1,67 @@
+import dataclasses
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from epo_jax import Evolution, build
+from epo_jax.algorithms.epo.learning import gradients
+from epo_jax.algorithms.epo.plan import DEVICE_AXIS, make_plan
+from epo_jax.algorithms.epo.targets import Batch
+from epo_jax.ops.statistics import RunningMoments
+from tests.helpers import tiny, train
+
+CONFIG = tiny(generations=25, evolution=Evolution(spread=0), critic_ema=0.9)
+
+
+@pytest.fixture(scope="module", params=[2, 4])
+def result(request):
+    return train(CONFIG, devices=request.param)
+
+
+def test_replicas_stay_identical_and_environments_differ(result):
+    devices = len(result.state.slots.episode)
+    assert result.metrics["evolved"].any()
+    for leaf in jax.tree.leaves(result.state.replace(slots=None)):
+        first, *others = (shard.data for shard in leaf.addressable_shards)
+        assert len(others) == devices - 1
+        for other in others:
+            np.testing.assert_array_equal(other, first)
+    observations = np.asarray(result.state.slots.observation)
+    assert len(np.unique(observations[:, :, 0, 0])) == CONFIG.num_envs // CONFIG.num_genes
+    assert result.policy.observation_moments.count == CONFIG.total_steps
+
+
+def test_the_gradient_of_a_batch_equals_one_devices(result):
+    devices, policy = len(result.state.slots.episode), result.policy
+    rng = np.random.default_rng(0)
+    # Rows drift, so statistics of one device's share would not do.
+    numbers = np.float32(rng.normal(size=(7, 24, 4)) + np.linspace(0, 2, 24)[:, None])
+    observations = np.moveaxis(numbers[:4], 0, -1)
+    batch = Batch(observations, rng.integers(2, size=(24, 4)), -0.7 + numbers[4] / 9, *numbers[5:])
+    whole, _ = jax.jit(gradients)(make_plan(CONFIG, 1, 2**32), policy, batch)
+
+    plan = make_plan(CONFIG, devices, 2**32)
+    shares = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), batch)
+    pooled, _ = jax.pmap(lambda share: gradients(plan, policy, share), DEVICE_AXIS)(shares)
+    for found, expected in zip(jax.tree.leaves(pooled), jax.tree.leaves(whole), strict=True):
+        np.testing.assert_allclose(found[-1], expected, atol=1e-5 * np.abs(expected).max())
+
+
+def test_statistics_are_pooled():
+    rows = np.float32(np.random.default_rng(0).normal(size=(4, 9, 2)) * np.arange(4)[:, None, None])
+    start = RunningMoments.guess(rows[0])
+    pooled = jax.pmap(lambda share: start.update(share, "d"), "d")(rows)
+    np.testing.assert_allclose(pooled.variance[0], rows.var(axis=(0, 1)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+def test_a_generation_lowers_for_accelerators_without_callbacks(platform, env):
+    config = dataclasses.replace(CONFIG, env=env, continuous_head="beta")
+    init, step = build(config, devices=jax.devices()[:2])
+    state = jax.eval_shape(init, jax.random.key(0))
+    module = jax.export.export(jax.jit(step), platforms=[platform])(state).mlir_module()
+    assert "all_reduce" in module
+    assert not re.search(r"custom_call @\S*callback|stablehlo\.(send|recv|infeed|outfeed)", module)

@@ -1,0 +1,97 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+from epo_jax import Evolution
+from epo_jax.algorithms.epo.optimizers import learning_rate
+from epo_jax.algorithms.epo.plan import make_plan
+from epo_jax.ops import distributions, genetics
+from epo_jax.ops.policy_losses import POLICY_LOSSES, normalize_advantages
+from epo_jax.ops.randomness import partitions
+from epo_jax.ops.statistics import RunningMoments
+from epo_jax.ops.values import ValueRange
+from tests.helpers import tiny
+
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize("name", POLICY_LOSSES)
+@pytest.mark.parametrize("advantages", [[2.0], [0.0] * 5, [77.7] * 333])
+def test_equal_advantages_give_no_gradient(name, advantages):
+    def loss(log_ratio):
+        return POLICY_LOSSES[name](log_ratio, normalize_advantages(jnp.array(advantages))).sum()
+
+    np.testing.assert_array_equal(jax.jit(jax.grad(loss))(jnp.full(len(advantages), 0.1)), 0)
+
+
+def test_running_moments_are_those_of_all_rows_far_from_zero():
+    rng = np.random.default_rng(0)
+    batches = [rng.normal(1e4 + i, [1, 0.1, 0], (50 + i, 3)).astype(np.float32) for i in range(4)]
+    seen = RunningMoments.guess(batches[0][:2])
+    for batch in batches:
+        seen = jax.jit(RunningMoments.update)(seen, batch)
+    rows = np.concatenate(batches).astype(float)
+    np.testing.assert_allclose(seen.mean, rows.mean(axis=0), rtol=2e-7)
+    np.testing.assert_allclose(seen.variance, rows.var(axis=0), rtol=2e-3)
+
+
+def test_partitions_are_whole_and_mix_like_a_shuffle():
+    dealt = np.asarray(partitions(KEY, 120, 4, times=4000))
+    assert (np.sort(dealt.reshape(4000, -1)) == np.arange(120)).all()
+    group = np.argsort(dealt.reshape(4000, -1)) // 30
+    together = (group[:, :, None] == group[:, None]).mean(axis=0)[~np.eye(120, dtype=bool)]
+    np.testing.assert_allclose(together, 29 / 119, atol=0.04)
+    np.testing.assert_allclose((group == 0).mean(axis=0), 1 / 4, atol=0.04)
+
+
+def test_a_target_far_below_a_fixed_range_still_pulls_the_critic_down():
+    scale = ValueRange(0.0, 500.0, fixed=True)
+    gradient = jax.grad(scale.loss)(jnp.zeros(250), jnp.array(-97.0))
+    assert gradient[0] < -0.5 and gradient[-1] > 0
+
+
+@pytest.mark.parametrize("temperature", [2.0, 1e-2, 1e-5])
+def test_beta_is_accurate_at_any_concentration(temperature):
+    @jax.jit
+    def measure(outputs, temperature):
+        beta = distributions.Beta(outputs, temperature)
+        actions = beta.sample(KEY)
+        return beta.shape_parameters(), actions, beta.log_prob(actions), beta.entropy()
+
+    outputs = np.random.default_rng(0).normal(size=(2000, 1, 2)).astype(np.float32)
+    shape, actions, log_prob, entropy = jax.tree.map(np.float64, measure(outputs, temperature))
+    exact = stats.beta(*shape, loc=-1, scale=2)
+    np.testing.assert_allclose(log_prob, exact.logpdf(actions)[:, 0], atol=1e-2)
+    np.testing.assert_allclose(entropy, exact.entropy()[:, 0], atol=1e-4)
+    assert stats.kstest(exact.cdf(actions).ravel(), "uniform").pvalue > 1e-3
+
+
+def test_samples_follow_their_distributions():
+    logits = jnp.log(jnp.tile(jnp.array([1.0, 2.0, 3.0]), (20_000, 1)))
+    counts = np.bincount(distributions.Categorical(logits, 0.5).sample(KEY))
+    np.testing.assert_allclose(counts / 20_000, np.array([1, 4, 9]) / 14, atol=0.01)
+    drawn = distributions.Gaussian(jnp.tile(jnp.array([3.0, 0.0]), (20_000, 1, 1)), 4.0).sample(KEY)
+    np.testing.assert_allclose([drawn.mean(), drawn.std()], [3, 2], atol=0.05)
+
+
+@pytest.mark.parametrize("population", [2, 3, 8])
+@pytest.mark.parametrize("failure", [np.nan, np.inf, -np.inf])
+def test_a_failed_gene_is_replaced_and_the_fittest_kept(population, failure):
+    genes = np.float32(np.random.default_rng(0).normal(size=(population, 4)))
+    fitness = np.float32([failure, *(100 - 0.1 * np.arange(population - 1))])
+    bred, fired = jax.jit(genetics.genetic_step)(KEY, genes, fitness, Evolution(mutation=0))
+    assert fired and np.isfinite(bred).all()
+    np.testing.assert_array_equal(bred[1], genes[1])
+    parents = genes[1 : 1 + genetics.sizes(Evolution(), population).survivors]
+    assert (parents.min(axis=0) <= bred[0]).all() and (bred[0] <= parents.max(axis=0)).all()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [("constant", [1, 1, 1]), ("linear", [1, 0.75, 0]), ("cosine", [1, 0.85355, 0])],
+)
+def test_schedules(schedule, rates):
+    plan = make_plan(tiny(generations=8, schedule=schedule, learning_rate=1), 1, 2**32)
+    np.testing.assert_allclose([learning_rate(plan, n) for n in (0, 2, 11)], rates, atol=1e-5)
