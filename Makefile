@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile
 
 .PHONY: train test lint
 
@@ -7,7 +8,8 @@ train: .venv/.base
 	$(BIN)/python examples/cartpole.py
 
 test: .venv/.test
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) parity_tests
+	$(PYTEST) tests epo_jax
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

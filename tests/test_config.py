@@ -26,7 +26,7 @@ from tests.probes import Aim
         ({"env": Aim((np.inf, 1)), "continuous_head": "beta"}, "'gaussian' would work"),
         ({"num_envs": 100}, "multiple of 32.*num_envs=128 would work"),
         ({"minibatches": 7}, "minibatches=4 would work"),
-        ({"learning_rate": -1}, "learning_rate=-1 must be .* such as 0.001"),
+        ({"learning_rate": -1}, "learning_rate=-1 must be .* such as 0.0008"),
         ({"learning_rate": float("nan")}, "learning_rate=nan"),
         ({"learning_rate": "3e-4"}, "learning_rate='3e-4'"),
         ({"learning_rate": np.array([0.1, 0.2])}, "under jax.vmap"),

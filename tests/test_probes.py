@@ -31,7 +31,7 @@ class TestValues:
         np.testing.assert_allclose(found, [1.8, 1], rtol=0.03)
 
     def test_the_bootstrap_reads_the_observation_before_the_reset(self, settings):
-        # Read after it, the values would be -5 and -5/0.8 lower, or so.
+        # Reading the one after it would bring the first step's penalty into every value.
         found = values(settings, first_reward=-4, later_reward=1)
         np.testing.assert_allclose(found, [-4 + 0.8 * 5, 5], atol=0.15)
 

@@ -50,7 +50,7 @@ def test_metrics_have_a_row_for_each_generation(result):
 
 def test_another_process_gives_the_same_bits_without_importing_torch(result):
     script = """
-import sys, jax
+import sys, jax, conftest
 settings = dict(jax.config.values)
 import epo_jax
 assert "torch" not in sys.modules and settings.items() <= jax.config.values.items()
@@ -58,7 +58,7 @@ from tests.test_train import CONFIG, digest, train
 print(digest(train(CONFIG)))
 """
     root = Path(__file__).parents[1]
-    command = [sys.executable, "-c", "import conftest" + script]
+    command = [sys.executable, "-c", script]
     printed = subprocess.run(command, cwd=root, stdout=subprocess.PIPE, text=True, check=True)
     assert printed.stdout.strip() == digest(result)
     assert digest(train(CONFIG, seed=1)) != digest(result)

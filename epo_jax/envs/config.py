@@ -50,6 +50,4 @@ class EnvSettings(Settings):
             object.__setattr__(self, "env_kwargs", Kwargs(self.env_kwargs))
 
     def make_env(self) -> Environment:
-        # Under an outer jit, an environment's tables and bounds must still be plain arrays.
-        with jax.ensure_compile_time_eval():
-            return gymnax_adapter.adapt(self.env, self.env_kwargs or Kwargs(), self.env_params)
+        return gymnax_adapter.adapt(self.env, self.env_kwargs or Kwargs(), self.env_params)

@@ -58,8 +58,9 @@ def adapt(env: Any, kwargs: Mapping[str, Any], params: Any) -> Gymnax:
         raise ConfigError(f"env_kwargs={kwargs} cannot change an instance. Use env_kwargs=None.")
     params = _params(env.default_params, params)
     first, _ = jax.eval_shape(lambda: env.reset(jax.random.key(0), params))
-    observations = Observations(tuple(_parts(env.observation_space(params), first, ())))
-    return Gymnax(params, _actions(env.action_space(params)), observations, env)
+    with jax.ensure_compile_time_eval():  # under an outer jit, bounds must still be readable
+        observations = Observations(tuple(_parts(env.observation_space(params), first, ())))
+        return Gymnax(params, _actions(env.action_space(params)), observations, env)
 
 
 @functools.cache  # environments compare by identity, so a new one would compile everything anew
@@ -67,7 +68,8 @@ def _make(name: str, kwargs: Mapping[str, Any]) -> Any:
     if name not in gymnax.registered_envs:
         raise ConfigError(f"env={name!r} is unknown. {suggest(name, gymnax.registered_envs)}")
     try:
-        return gymnax.make(name, **kwargs)[0]
+        with jax.ensure_compile_time_eval():  # or the cache could keep an outer jit's tracers
+            return gymnax.make(name, **kwargs)[0]
     except TypeError as error:
         raise ConfigError(
             f"env_kwargs={kwargs} does not fit {name}: {error}. Fields of its EnvParams go in "

@@ -43,8 +43,8 @@ class Algorithm(NamedTuple):
 def build(config: Config, *, devices: Sequence[Any] | None = None) -> Algorithm:
     """The pure, compiled functions that `train` runs, for a loop of your own.
 
-    >>> init, step = build(Config(env="CartPole-v1"))  # doctest: +SKIP
-    >>> state, metrics = step(init(jax.random.key(0)))  # doctest: +SKIP
+    init, step = build(Config(env="CartPole-v1"))
+    state, metrics = step(init(jax.random.key(0)))
     """
     chosen, plan = _prepare(config, devices)
 
@@ -68,8 +68,8 @@ def train(
     `callback` gets each generation's metrics, and stops the run by returning True. Without one,
     `train` can stand under `jax.jit` and `jax.vmap`.
 
-    >>> result = train(Config(env="CartPole-v1"), jax.random.key(0))  # doctest: +SKIP
-    >>> result.metrics["episode_return"][-1]  # doctest: +SKIP
+        result = train(Config(env="CartPole-v1"), jax.random.key(0))
+        result.metrics["episode_return"][-1]
     """
     chosen, plan = _prepare(config, devices)
     state = pool.start(chosen, plan, _checked(key))

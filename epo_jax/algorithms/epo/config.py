@@ -89,7 +89,7 @@ class Config(EnvSettings):
     """The decay of an averaged copy of the critic that then values the rollouts. None has none."""
 
     # Optimiser
-    learning_rate: NonNegative = 1e-3
+    learning_rate: NonNegative = 8e-4
     """AdamW's step size."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls to 0 over `total_steps`, if it does."""

@@ -1,0 +1,10 @@
+import os
+
+import jax
+
+# These tests spend their time compiling, so they ask for quicker code generation. The parity
+# suite runs in a process of its own, with the settings that users have.
+flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=1"]
+if jax.__version_info__ < (0, 11):
+    flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join(flags)
