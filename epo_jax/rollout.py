@@ -1,6 +1,6 @@
-"""Playing on the device: fixed windows for learning, and whole episodes for evaluation."""
+"""Playing fixed windows on the device, with a reset wherever an episode ends."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,18 +8,32 @@ from flax import struct
 from jax import Array
 
 from epo_jax.envs import Environment
-from epo_jax.policy import Policy
+from epo_jax.networks.memory import Recall
+from epo_jax.ops.randomness import noise
+from epo_jax.policy import Policy, feedback
+
+
+class Start(NamedTuple):
+    """What a reset decides."""
+
+    env_state: Any
+    observation: Array  # flattened
+    latent: Array | None  # the episode's own gene, where those are sampled
 
 
 class Slots(struct.PyTreeNode):
     """The running environments. Every array starts with the axes [environments, genes]."""
 
     env_state: Any
-    observation: Array  # flattened
-    memory: Any  # the policy's: empty for a feed-forward network
+    observation: Array
+    latent: Array | None
+    start_key: Array  # episode n resets from this key folded with n
     episode: Array  # counted since `start_key` was drawn
     episode_return: Array  # so far
-    start_key: Array  # episode n resets from this key folded with n
+    time: Array  # steps so far in this episode
+    memory: Array | None = None  # a recurrent actor's state
+    previous: Array | None = None  # the last action and reward, if a recurrent layer reads them
+    carried: dict[str, Any] | None = None  # what others keep for each slot between windows
 
 
 class Window(struct.PyTreeNode):
@@ -34,10 +48,18 @@ class Window(struct.PyTreeNode):
     truncated: Array
     episode: Array
     episode_return: Array  # up to and with this step
+    time: Array  # 0 on an episode's first step
+    latent: Array | None = None
+    previous: Array | None = None
 
     @property
     def ended(self) -> Array:
         return self.terminated | self.truncated
+
+    def recall(self, state: Array) -> Recall:
+        """What replays this window through a recurrent layer that began it in `state`."""
+        assert self.previous is not None
+        return Recall(state, self.previous, self.time == 0)
 
 
 def start_keys(key: Array, shape: tuple[int, ...], same_starts: bool) -> Array:
@@ -47,72 +69,127 @@ def start_keys(key: Array, shape: tuple[int, ...], same_starts: bool) -> Array:
     return jnp.broadcast_to(keys.reshape(envs, -1, keys.shape[-1]), (envs, genes, keys.shape[-1]))
 
 
-def open_slots(env: Environment, start_key: Array) -> Slots:
+def open_slots(env: Environment, start_key: Array, latent_size: int = 0) -> Slots:
     """Slots at the start of their first episode."""
-    first = jnp.zeros((), jnp.int32)
-    slots = jax.vmap(lambda key: _fresh_slot(env, key, first))(_merge(start_key))
-    return _split(slots, start_key.shape[:2])
+    keys = _merge(start_key)
+    zeros = jnp.zeros(len(keys), jnp.int32)
+    start = _reset(env, keys, zeros, zeros == 0, latent_size)
+    return _split(Slots(*start, keys, zeros, zeros.astype(jnp.float32), zeros), start_key.shape[:2])
+
+
+def with_memory(slots: Slots, policy: Policy) -> Slots:
+    """New slots, with the blank memories that `policy` needs."""
+
+    def blank(size: int | None) -> Array | None:
+        return jnp.zeros((*slots.time.shape, size), jnp.float32) if size else None
+
+    sizes = policy.memory_sizes
+    return slots.replace(
+        memory=blank(sizes.get("actor")),
+        previous=blank(policy.env.actions.size + 1 if sizes else None),
+        carried={"critic": blank(sizes.get("critic"))},
+    )
 
 
 def collect(policy: Policy, slots: Slots, key: Array, length: int) -> tuple[Slots, Window]:
-    """Play `length` steps in every slot, each gene in its own column, resetting as episodes end."""
-    env, shape = policy.env, slots.episode.shape
+    """Play `length` steps in every slot, each gene in its own column."""
+    env, shape, carried = policy.env, slots.time.shape, slots.carried
 
-    def step_slot(slot: Slots, action: Array, log_prob: Array, key: Array) -> tuple[Slots, Window]:
-        env_state, outcome = env.step(key, slot.env_state, env.actions.to_env(action))
-        step = Window(
-            observation=slot.observation,
-            action=action,
-            log_prob=log_prob,
+    def step(carry: tuple[Slots, Start, Array], drawn: tuple[Array, Array]) -> tuple[Any, Window]:
+        slots, spare, used = carry
+        now = _split(slots, shape)
+        recall = None if now.memory is None else Recall(now.memory, now.previous)
+        acted = policy.given(now.latent).sample(now.observation, drawn[0], recall)
+        actions, log_probs, memory = _merge(acted)
+        env_state, outcome = jax.vmap(env.step)(
+            drawn[1], slots.env_state, env.actions.to_env(actions)
+        )
+        row = Window(
+            observation=slots.observation,
+            action=actions,
+            log_prob=log_probs,
             reward=outcome.reward,
             next_observation=env.observations.features(outcome.observation),
             terminated=outcome.terminated,
             truncated=outcome.truncated,
-            episode=slot.episode,
-            episode_return=slot.episode_return + outcome.reward,
+            episode=slots.episode,
+            episode_return=slots.episode_return + outcome.reward,
+            time=slots.time,
+            latent=slots.latent,
+            previous=slots.previous,
         )
-        going = slot.replace(
+        going = slots.replace(
             env_state=env_state,
-            observation=step.next_observation,
-            episode_return=step.episode_return,
+            observation=row.next_observation.astype(slots.observation.dtype),
+            episode_return=row.episode_return,
+            time=slots.time + 1,
+            memory=memory,
         )
-        fresh = _fresh_slot(env, slot.start_key, slot.episode + 1)
-        return jax.tree.map(lambda a, b: jnp.where(step.ended, a, b), fresh, going), step
+        if slots.previous is not None:
+            going = going.replace(previous=feedback(env.actions.encode(actions), outcome.reward))
+        spare, used = _restock(env, slots, spare, used, row.ended)
+        fresh = jax.tree.map(jnp.zeros_like, going).replace(
+            **spare._asdict(), start_key=slots.start_key, episode=slots.episode + 1
+        )
+        return (where(row.ended, fresh, going), spare, used | row.ended), row
 
-    def step_all(slots: Slots, keys: Array) -> tuple[Slots, Window]:
-        actions, log_probs = _merge(policy.sample(_split(slots.observation, shape), keys[0]))
-        slots, step = jax.vmap(step_slot)(slots, actions, log_probs, keys[1:])
-        return slots, _split(step, shape)
-
-    keys = jax.random.split(key, length * (1 + slots.episode.size)).reshape(length, -1)
-    slots, window = jax.lax.scan(step_all, _merge(slots), keys)
-    return _split(slots, shape), window
-
-
-def play_episodes(policy: Policy, key: Array, episodes: int, gene: Array | None = None) -> Array:
-    """The undiscounted returns of whole greedy episodes, played side by side."""
-    env = policy.env
-
-    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        key, states, observations, memory, returns, playing = carry
-        key, step_key = jax.random.split(key)
-        actions, memory = policy.act(observations, memory, gene=gene)
-        states, outcome = jax.vmap(env.step)(jax.random.split(step_key, episodes), states, actions)
-        returns += jnp.where(playing, outcome.reward, 0.0)
-        playing &= ~(outcome.terminated | outcome.truncated)
-        return key, states, outcome.observation, memory, returns, playing
-
-    key, reset_key = jax.random.split(key)
-    states, observations = jax.vmap(env.reset)(jax.random.split(reset_key, episodes))
-    returns, playing = jnp.zeros(episodes, jnp.float32), jnp.ones(episodes, bool)
-    start = key, states, observations, None, returns, playing
-    return jax.lax.while_loop(lambda carry: carry[-1].any(), step, start)[-2]
+    action_key, env_key = jax.random.split(key)
+    keys = jax.random.split(env_key, length * slots.time.size).reshape(length, -1)
+    slots = _merge(slots.replace(carried=None))
+    spare = Start(slots.env_state, slots.observation, slots.latent)
+    start = slots, spare, jnp.ones(slots.time.shape, bool)
+    (slots, *_), window = jax.lax.scan(step, start, (policy.noise(action_key, length, shape), keys))
+    window = jax.tree.map(lambda x: x.reshape(length, *shape, *x.shape[2:]), window)
+    return _split(slots, shape).replace(carried=carried), window
 
 
-def _fresh_slot(env: Environment, start_key: Array, episode: Array) -> Slots:
-    state, observation = env.reset(jax.random.fold_in(jax.random.wrap_key_data(start_key), episode))
-    features = env.observations.features(observation)
-    return Slots(state, features, None, episode, jnp.zeros((), jnp.float32), start_key)
+def where(mask: Array, chosen: Any, other: Any) -> Any:
+    """Pick between two trees along their leading axes."""
+
+    def pick(a: Array, b: Array) -> Array:
+        return jnp.where(mask.reshape(mask.shape + (1,) * (jnp.ndim(a) - mask.ndim)), a, b)
+
+    return jax.tree.map(pick, chosen, other)
+
+
+def _restock(
+    env: Environment, slots: Slots, spare: Start, used: Array, ended: Array
+) -> tuple[Start, Array]:
+    """Make sure that every slot that has `ended` has its next start at hand, not a `used` one."""
+    latent_size = 0 if slots.latent is None else slots.latent.shape[-1]
+
+    def reset(needed: Array) -> Start:
+        return _reset(env, slots.start_key, slots.episode + needed, needed, latent_size)
+
+    def always() -> tuple[Start, Array]:
+        return where(ended, reset(ended), spare), used
+
+    def on_demand() -> tuple[Start, Array]:
+        # On a CPU a reset costs more than a step. One for all slots lasts until some slot has
+        # ended twice. A loop that runs at most once is a branch that survives `jax.vmap`.
+        return jax.lax.while_loop(
+            lambda stock: (stock[1] & ended).any(),
+            lambda stock: (where(stock[1], reset(stock[1]), stock[0]), jnp.zeros_like(used)),
+            (spare, used),
+        )
+
+    # An accelerator would have to wait for the branch's condition.
+    return always() if env.on_host else jax.lax.platform_dependent(cpu=on_demand, default=always)
+
+
+@jax.jit(static_argnums=4)
+def _reset(
+    env: Environment, keys: Array, episodes: Array, needed: Array, latent_size: int
+) -> Start:
+    def reset(key: Array, episode: Array, needed: Array) -> Start:
+        key, latent = jax.random.fold_in(jax.random.wrap_key_data(key), episode), None
+        if latent_size:
+            key, latent_key = jax.random.split(key)
+            latent = noise(jax.random.normal, latent_key, (latent_size,))
+        state, observation = env.reset(key, needed)
+        return Start(state, env.observations.features(observation), latent)
+
+    return jax.vmap(reset)(keys, episodes, needed)
 
 
 # Environments step along one axis: over two short ones, XLA's CPU backend unrolls the inner loop

@@ -7,7 +7,7 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, dataclass_transform
 
 import jax
@@ -31,10 +31,12 @@ class Limits:
 _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST = float(np.finfo(np.float32).tiny)
 
+Natural = Annotated[int, Limits(0, math.inf, "a whole number of at least 0", 1)]
 Count = Annotated[int, Limits(1, math.inf, "a whole number of at least 1", 1)]
 Several = Annotated[int, Limits(2, math.inf, "a whole number of at least 2", 2)]
 NonNegative = Annotated[float, Limits(0, _LARGEST, "a finite number of at least 0", 0.001)]
 Positive = Annotated[float, Limits(_SMALLEST, _LARGEST, "a finite number above 0", 1.0)]
+AboveOne = Annotated[float, Limits(1 + 1e-6, _LARGEST, "a finite number above 1", 3.0)]
 Fraction = Annotated[float, Limits(0, 1, "a number from 0 to 1", 0.95)]
 Finite = Annotated[float, Limits(-_LARGEST, _LARGEST, "a finite number", 1.0)]
 
@@ -57,7 +59,7 @@ class Settings:
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
         names = [field.name for field in dataclasses.fields(cls)]
-        traced = [name for name in names if _is_traced(_hints(cls)[name])]
+        traced = [name for name in names if _is_traced(hints(cls)[name])]
         static = [name for name in names if name not in traced]
 
         def flatten(self: Settings) -> tuple[list[Any], tuple[Any, ...]]:
@@ -74,7 +76,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            hint = _hints(type(self))[field.name]
+            hint = hints(type(self))[field.name]
             value = _checked(field.name, getattr(self, field.name), hint, field.default)
             object.__setattr__(self, field.name, value)
 
@@ -93,9 +95,15 @@ def is_tracer(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-@functools.cache
-def _hints(cls: type) -> dict[str, Any]:
-    return typing.get_type_hints(cls, include_extras=True)
+hints: Callable[[type], dict[str, Any]] = functools.cache(
+    functools.partial(typing.get_type_hints, include_extras=True)
+)
+"""A config class's annotations, with their limits and marks."""
+
+
+def group_of(hint: Any) -> type[Settings] | None:
+    """The config class that a field holds, if it holds one."""
+    return next(filter(_is_settings, (hint, *typing.get_args(hint))), None)
 
 
 def _is_traced(hint: Any) -> bool:
@@ -120,6 +128,12 @@ def _checked(name: str, value: Any, hint: Any, default: Any) -> Any:
         return _checked_number(name, value, parts[0], parts[1], default)
     if origin is Literal and not (isinstance(value, str) and value in parts):
         raise ConfigError(f"{name}={value!r} is unknown. {suggest(value, parts)}")
+    if origin is Callable and not callable(value):
+        raise ConfigError(f"{name}={value!r} must be a function, or None.")
+    if origin is tuple and parts[-1] is ...:
+        if not isinstance(value, tuple | list) or not value:
+            raise ConfigError(f"{name}={value!r} must be a list, such as {default}.")
+        return tuple(_checked(name, item, parts[0], None) for item in value)
     if origin is tuple:
         if not isinstance(value, tuple | list) or len(value) != len(parts):
             raise ConfigError(f"{name}={value!r} must be a pair of numbers, such as (0, 500).")

@@ -13,7 +13,7 @@ from epo_jax import Config, Network
 from epo_jax.algorithms.epo import state as states
 from epo_jax.algorithms.epo.learning import Learner, learn, minibatch_indices
 from epo_jax.algorithms.epo.plan import make_plan
-from epo_jax.algorithms.epo.targets import estimate
+from epo_jax.algorithms.epo.targets import Batch, estimate
 from epo_jax.networks import from_torch
 from epo_jax.rollout import collect
 from parity_tests.helpers import randomize, tensor, weights
@@ -88,7 +88,7 @@ def our_params(agent):
 
 @torch.no_grad()
 def torch_memories(agent, window):
-    """The window as the reference would have stored it, with its own values and log-probabilities."""
+    """The window as the reference stores it, with its own values and log-probabilities."""
     window = jax.tree.map(tensor, window)
     length, envs, genes = window.reward.shape
     memories = []
@@ -131,9 +131,9 @@ def test_learning_cycle(name, agree):
     def cycle(params, genes):
         state = states.init(plan, jax.random.key_data(key))
         policy = state.policy.replace(params=params, genes=genes)
-        learner = Learner.start(plan, policy)
+        learner = Learner.start(plan, policy, {})
         _, window = collect(policy, state.slots, key, config.rollout_length)
-        batch = estimate(plan, learner.valuing(policy), window)
+        batch, _ = estimate(plan, learner.valuing(policy), Batch(window, {}))
         return window, *learn(plan, policy, learner, batch, key, state.generation)[:2]
 
     window, policy, learner = cycle(before, weights(agent.latent_gene_pool)["latents"])
@@ -147,5 +147,7 @@ def test_learning_cycle(name, agree):
     agree("learning cycle", "change", change(policy.params), change(our_params(agent)))
     if config.critic_ema:
         expected = from_torch.critic_params(weights(agent.critic_ema.ema_model))
-        averages = [change(x, before["critic"]) for x in (learner.average_critic[0], expected)]
+        averages = [
+            change(x, before["critic"]) for x in (learner.average_critic[0]["critic"], expected)
+        ]
         agree("learning cycle", "change", *averages)

@@ -32,9 +32,9 @@ def test_genetic_step_on_the_same_draws(population, size, survivors, tournament,
     )
     draws = jax.jit(genetics.draw, static_argnums=(2, 3))(key, evolution, population, size)
     mutated = population - pool.num_elites
-    later = [tensor(draws.crossover)[None], tensor(draws.mutation)[None, :mutated]]
+    later = [tensor(draws.crossover), tensor(draws.mutation)[:, :mutated]]
     with (
-        mock.patch("torch.randn", return_value=tensor(draws.tournaments)[None]),
+        mock.patch("torch.randn", return_value=tensor(draws.tournaments)),
         mock.patch("torch.randn_like", side_effect=later),
     ):
         expected_fired, expected = pool.genetic_algorithm_step(tensor(fitness))

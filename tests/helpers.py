@@ -5,6 +5,8 @@ import numpy as np
 
 import epo_jax
 from epo_jax import Config, Network
+from epo_jax.algorithms.epo.targets import Batch
+from epo_jax.rollout import Window
 
 SMALL = Network(width=16, depth=1)
 
@@ -31,3 +33,21 @@ def assert_same_bits(first, second):
 
 def assert_finite(tree):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+
+
+def random_batch(policy, shape):
+    """Made-up steps with discrete actions. Rows drift, so statistics of a part would not do."""
+    rng = np.random.default_rng(0)
+
+    def numbers(*size):
+        drift = np.linspace(0, 2, shape[0]).reshape(-1, *[1] * (len(shape) + len(size) - 1))
+        return np.float32(rng.normal(size=shape + size) + drift)
+
+    features, ended = policy.env.observations.size, numbers() > 2.5
+    steps = Window(
+        observation=numbers(features), next_observation=numbers(features),
+        action=rng.integers(policy.env.actions.size, size=shape), log_prob=numbers() / 9 - 0.7,
+        reward=numbers(), terminated=ended, truncated=np.zeros(shape, bool),
+        episode=np.zeros(shape, int), episode_return=numbers(), time=np.ones(shape, int),
+    )  # fmt: skip
+    return Batch(steps, {}, value=numbers(), advantage=numbers())

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from epo_jax import Evolution, build
+from epo_jax.algorithms.common import DEVICE_AXIS
 from epo_jax.algorithms.epo.learning import gradients
-from epo_jax.algorithms.epo.plan import DEVICE_AXIS, make_plan
-from epo_jax.algorithms.epo.targets import Batch
+from epo_jax.algorithms.epo.losses import scaled_advantages
+from epo_jax.algorithms.epo.plan import make_plan
 from epo_jax.ops.statistics import RunningMoments
-from tests.helpers import tiny, train
+from tests.helpers import random_batch, tiny, train
 
 CONFIG = tiny(generations=25, evolution=Evolution(spread=0), critic_ema=0.9)
 
@@ -35,16 +36,16 @@ def test_replicas_stay_identical_and_environments_differ(result):
 
 def test_the_gradient_of_a_batch_equals_one_devices(result):
     devices, policy = len(result.state.slots.episode), result.policy
-    rng = np.random.default_rng(0)
-    # Rows drift, so statistics of one device's share would not do.
-    numbers = np.float32(rng.normal(size=(7, 24, 4)) + np.linspace(0, 2, 24)[:, None])
-    observations = np.moveaxis(numbers[:4], 0, -1)
-    batch = Batch(observations, rng.integers(2, size=(24, 4)), -0.7 + numbers[4] / 9, *numbers[5:])
-    whole, _ = jax.jit(gradients)(make_plan(CONFIG, 1, 2**32), policy, batch)
+    batch = random_batch(policy, (24, 4))
 
+    def gradient(plan, share):
+        advantages = scaled_advantages(plan, policy, share.advantage)
+        return gradients(plan, policy, {}, share, advantages, None)[0]
+
+    whole = jax.jit(gradient)(make_plan(CONFIG, 1, 2**32), batch)
     plan = make_plan(CONFIG, devices, 2**32)
     shares = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), batch)
-    pooled, _ = jax.pmap(lambda share: gradients(plan, policy, share), DEVICE_AXIS)(shares)
+    pooled = jax.pmap(lambda share: gradient(plan, share), DEVICE_AXIS)(shares)
     for found, expected in zip(jax.tree.leaves(pooled), jax.tree.leaves(whole), strict=True):
         np.testing.assert_allclose(found[-1], expected, atol=1e-5 * np.abs(expected).max())
 

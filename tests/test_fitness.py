@@ -17,9 +17,15 @@ class Scripted(struct.PyTreeNode):
     env: object
     lengths: jax.Array
 
-    def sample(self, features, key):
+    def given(self, latents):
+        return self
+
+    def noise(self, key, count, batch):
+        return None
+
+    def sample(self, features, noise, recall):
         actions = jnp.broadcast_to(self.lengths, features.shape[:-1])
-        return actions, jnp.zeros(actions.shape)
+        return actions, jnp.zeros(actions.shape), None
 
 
 class Game:
@@ -31,6 +37,9 @@ class Game:
         )
         self.key = jax.random.key(0)
         self.slots = open_slots(self.plan.env, start_keys(self.key, (2, 3), config.same_starts))
+        self.slots = self.slots.replace(
+            carried={"returns": np.zeros((2, 3, config.fitness_episodes), np.float32)}
+        )
         self.scores, self.windows = Scores.empty(3), []
 
     def until_scored(self, lengths):

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from epo_jax import Evolution
-from epo_jax.algorithms.epo.optimizers import learning_rate
+from epo_jax.algorithms.epo.optimizers import scheduled
 from epo_jax.algorithms.epo.plan import make_plan
 from epo_jax.ops import distributions, genetics
 from epo_jax.ops.policy_losses import POLICY_LOSSES, normalize_advantages
@@ -94,4 +94,4 @@ def test_a_failed_gene_is_replaced_and_the_fittest_kept(population, failure):
 )
 def test_schedules(schedule, rates):
     plan = make_plan(tiny(generations=8, schedule=schedule, learning_rate=1), 1, 2**32)
-    np.testing.assert_allclose([learning_rate(plan, n) for n in (0, 2, 11)], rates, atol=1e-5)
+    np.testing.assert_allclose([scheduled(plan, n, 1.0) for n in (0, 2, 11)], rates, atol=1e-5)

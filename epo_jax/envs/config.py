@@ -1,14 +1,17 @@
 """The settings that choose an environment."""
 
+import importlib
 from collections.abc import Hashable, Mapping
+from types import ModuleType
 from typing import Annotated, Any
 
 import jax
 import numpy as np
 
-from epo_jax.envs import gymnax_adapter
 from epo_jax.envs.protocol import Environment
 from epo_jax.settings import TRACED, ConfigError, Settings
+
+LIBRARIES = ("gymnax", "gymnasium", "playground")
 
 
 class Kwargs(dict[str, Any]):
@@ -36,7 +39,7 @@ def _leaf_content(leaf: Any) -> Hashable:
 
 class EnvSettings(Settings):
     env: Any
-    """A gymnax id, such as "CartPole-v1", or an environment instance."""
+    """An instance or an id, such as "CartPole-v1", "gymnasium:Taxi-v4" or "playground:FishSwim"."""
     env_kwargs: Mapping[str, Any] | None = None
     """Arguments for the constructor of the environment that the id names."""
     env_params: Annotated[Any, TRACED] = None
@@ -50,4 +53,40 @@ class EnvSettings(Settings):
             object.__setattr__(self, "env_kwargs", Kwargs(self.env_kwargs))
 
     def make_env(self) -> Environment:
-        return gymnax_adapter.adapt(self.env, self.env_kwargs or Kwargs(), self.env_params)
+        library, env = _library_of(self.env)
+        kwargs = self.env_kwargs or Kwargs()
+        if kwargs and not isinstance(env, str):
+            raise ConfigError(f"env_kwargs={kwargs} cannot change an instance. Use None.")
+        if library == "gymnax":
+            return adapter(library).adapt(env, kwargs, self.env_params)
+        if self.env_params is not None:
+            raise ConfigError(f"env_params is for gymnax. For {library}, use env_kwargs.")
+        return adapter(library).adapt(env, kwargs)
+
+
+def adapter(library: str) -> ModuleType:
+    """A library's adapter, imported on demand: each takes a second or more."""
+    return import_extra(f"epo_jax.envs.{library}_adapter", library)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{error.name} is not installed. In a clone, pip install '.[{extra}]' brings it."
+        ) from error
+
+
+def _library_of(env: Any) -> tuple[str, Any]:
+    if isinstance(env, str):
+        prefix, _, name = env.partition(":")
+        return (prefix, name) if prefix in LIBRARIES else ("gymnax", env)
+    marks = {"default_params": "gymnax", "mjx_model": "playground", "unwrapped": "gymnasium"}
+    for mark, library in marks.items():
+        if hasattr(env, mark) and not isinstance(env, type):
+            return library, env
+    raise ConfigError(
+        f"env={env!r} must be a gymnax id or an instance, such as 'CartPole-v1' or "
+        "gymnax.make('CartPole-v1')[0]."
+    )

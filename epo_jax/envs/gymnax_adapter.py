@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import gymnax
@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from gymnax.environments import environment, spaces
+from gymnax.environments import environment
 from jax import Array
+from jax.typing import ArrayLike
 
+from epo_jax.envs.declared import actions_of, observations_of
 from epo_jax.envs.protocol import Transition
-from epo_jax.envs.spaces import Actions, Continuous, Discrete, Observations, Part
-from epo_jax.settings import ConfigError, suggest
+from epo_jax.envs.spaces import Actions, Observations
+from epo_jax.settings import ConfigError, is_tracer, suggest
 
 
 class Gymnax(struct.PyTreeNode):
@@ -23,12 +25,18 @@ class Gymnax(struct.PyTreeNode):
     actions: Actions
     observations: Observations = struct.field(pytree_node=False)
     env: Any = struct.field(pytree_node=False)
+    on_host = False
 
-    def reset(self, key: Array) -> tuple[Any, Any]:
+    @property
+    def time_limit(self) -> int | None:
+        limit = getattr(self.params, "max_steps_in_episode", None)
+        return None if limit is None or is_tracer(limit) else int(limit)
+
+    def reset(self, key: Array, needed: ArrayLike = True) -> tuple[Any, Any]:
         observation, state = self.env.reset(key, self.params)
         return state, observation
 
-    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Transition]:
+    def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Transition]:
         env, params = self.env, self.params
         if getattr(type(env), "step", None) is environment.Environment.step:
             # The stock `step` adds only a reset, which the caller would throw away.
@@ -45,28 +53,28 @@ class Gymnax(struct.PyTreeNode):
         )
 
 
+def names() -> list[str]:
+    return list(gymnax.registered_envs)
+
+
 def adapt(env: Any, kwargs: Mapping[str, Any], params: Any) -> Gymnax:
     """The adapter for an id or an instance. `kwargs` must be hashable."""
     if isinstance(env, str):
         env = _make(env, kwargs)
-    elif isinstance(env, type) or not hasattr(env, "default_params"):
-        raise ConfigError(
-            f"env={env!r} must be a gymnax id or an instance, such as 'CartPole-v1' or "
-            "gymnax.make('CartPole-v1')[0]."
-        )
-    elif kwargs:
-        raise ConfigError(f"env_kwargs={kwargs} cannot change an instance. Use env_kwargs=None.")
     params = _params(env.default_params, params)
     first, _ = jax.eval_shape(lambda: env.reset(jax.random.key(0), params))
     with jax.ensure_compile_time_eval():  # under an outer jit, bounds must still be readable
-        observations = Observations(tuple(_parts(env.observation_space(params), first, ())))
-        return Gymnax(params, _actions(env.action_space(params)), observations, env)
+        observations = observations_of(env.observation_space(params), first)
+        return Gymnax(params, actions_of(env.action_space(params)), observations, env)
 
 
 @functools.cache  # environments compare by identity, so a new one would compile everything anew
 def _make(name: str, kwargs: Mapping[str, Any]) -> Any:
     if name not in gymnax.registered_envs:
-        raise ConfigError(f"env={name!r} is unknown. {suggest(name, gymnax.registered_envs)}")
+        raise ConfigError(
+            f"env={name!r} is not in gymnax. {suggest(name, names())} Other libraries' ids start "
+            "with 'gymnasium:' or 'playground:'."
+        )
     try:
         with jax.ensure_compile_time_eval():  # or the cache could keep an outer jit's tracers
             return gymnax.make(name, **kwargs)[0]
@@ -86,37 +94,21 @@ def _params(defaults: Any, given: Any) -> Any:
         kind = f"{type(defaults).__module__}.{type(defaults).__name__}"
         raise ConfigError(f"env_params={given!r} must be a {kind}, or a dict of its fields.")
     known = [field.name for field in dataclasses.fields(defaults)]
-    for name, value in given.items():
+    for name in given:
         if name not in known:
             raise ConfigError(f"env_params has the unknown key {name!r}. {suggest(name, known)}")
-        default = getattr(defaults, name)
-        if isinstance(value, str) and not isinstance(default, str):
-            raise ConfigError(f"env_params[{name!r}]={value!r} is text. {default} would work.")
-    return dataclasses.replace(defaults, **given)
+    changes = {name: _like(getattr(defaults, name), value, name) for name, value in given.items()}
+    return dataclasses.replace(defaults, **changes)
 
 
-def _parts(space: Any, example: Any, path: tuple[Any, ...]) -> Iterator[Part]:
-    """Shapes come from a real observation, since declared ones are not always right."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        keys = space.spaces if isinstance(space, spaces.Dict) else range(len(space.spaces))
-        for key in keys:
-            yield from _parts(space.spaces[key], example[key], (*path, key))
-    elif isinstance(example, jax.ShapeDtypeStruct):
-        yield Part(
-            path, example.shape, int(space.n) if isinstance(space, spaces.Discrete) else None
-        )
-    else:
-        raise ConfigError(
-            f"env gives a {type(example).__name__} where its observation_space has a "
-            f"{type(space).__name__}. A Dict or Tuple space that matches it would work."
-        )
-
-
-def _actions(space: Any) -> Actions:
-    if isinstance(space, spaces.Discrete):
-        return Discrete(int(space.n))
-    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        shape = tuple(map(int, np.atleast_1d(space.shape)))
-        low, high = (jnp.asarray(bound, jnp.float32) for bound in (space.low, space.high))
-        return Continuous(low, high, shape)
-    raise ConfigError(f"env has the action space {space!r}. A Discrete or a float Box would work.")
+def _like(default: Any, value: Any, name: str) -> Any:
+    """A value as a file or a flag spells it, in the type of the default."""
+    if isinstance(value, str) and not isinstance(default, str):
+        raise ConfigError(f"env_params[{name!r}]={value!r} is text. {default} would work.")
+    if isinstance(value, Mapping) and dataclasses.is_dataclass(default):
+        return _params(default, value)
+    if isinstance(value, list) and isinstance(default, jax.Array | np.ndarray):
+        return np.asarray(value)
+    if isinstance(value, float) and type(default) is int and value.is_integer():
+        return int(value)
+    return value

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Protocol
 
 from jax import Array
+from jax.typing import ArrayLike
 
 from epo_jax.envs.spaces import Actions, Observations
 
@@ -23,8 +24,16 @@ class Environment(Protocol):
     @property
     def actions(self) -> Actions: ...
 
-    def reset(self, key: Array) -> tuple[Any, Any]:
-        """The first state and observation."""
+    @property
+    def on_host(self) -> bool:
+        """Whether episodes live outside the state, so that they cannot be copied or saved."""
 
-    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Transition]:
+    @property
+    def time_limit(self) -> int | None:
+        """The most steps in an episode, if that is known."""
+
+    def reset(self, key: Array, needed: ArrayLike = True) -> tuple[Any, Any]:
+        """The first state and observation. Where they are not `needed`, any will do."""
+
+    def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Transition]:
         """The next state, after an action in the environment's own units."""

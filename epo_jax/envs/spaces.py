@@ -18,6 +18,7 @@ class Part(NamedTuple):
     path: tuple[Any, ...]  # the keys and indices that lead to it
     shape: tuple[int, ...]
     categories: int | None = None  # for a discrete part, which becomes one-hot
+    scale: float = 1.0  # the largest size that its numbers should have
 
     @property
     def size(self) -> int:
@@ -32,12 +33,21 @@ class Observations:
     def size(self) -> int:
         return sum(part.size for part in self.parts)
 
+    @property
+    def image(self) -> tuple[int, int, int] | None:
+        """(height, width, channels), if the observation is one picture."""
+        part, *others = self.parts
+        if others or part.categories or len(part.shape) not in (2, 3):
+            return None
+        height, width, channels, *_ = *part.shape, 1
+        return height, width, channels
+
     def arrays(self, observation: Any) -> list[Any]:
         """The observation's parts, in order."""
         return [functools.reduce(operator.getitem, part.path, observation) for part in self.parts]
 
     def flatten(self, arrays: list[Array]) -> Array:
-        """One float32 vector from `arrays`, under whatever batch axes they have."""
+        """One vector from `arrays`, under their batch axes: uint8 if all are, else float32."""
         columns = []
         for part, array in zip(self.parts, arrays, strict=True):
             array = jnp.asarray(array)
@@ -48,9 +58,10 @@ class Observations:
                     f"obs{where} has shape {array.shape}, but must end in {part.shape}."
                 )
             if part.categories:
-                array = jax.nn.one_hot(array, part.categories)
-            columns.append(array.reshape(*batch, part.size).astype(jnp.float32))
-        return jnp.concatenate(columns, axis=-1)
+                array = jax.nn.one_hot(array.astype(jnp.int32), part.categories)
+            columns.append(array.reshape(*batch, part.size))
+        dtype = jnp.uint8 if all(x.dtype == jnp.uint8 for x in columns) else jnp.float32
+        return jnp.concatenate(columns, axis=-1, dtype=dtype)
 
     def features(self, observation: Any) -> Array:
         return self.flatten(self.arrays(observation))
@@ -58,9 +69,38 @@ class Observations:
 
 class Discrete(struct.PyTreeNode):
     size: int = struct.field(pytree_node=False)
+    first: int = struct.field(pytree_node=False, default=0)
 
     def to_env(self, action: Array) -> Array:
-        return action.astype(jnp.int32)
+        return action.astype(jnp.int32) + self.first
+
+    def encode(self, action: Array) -> Array:
+        """An action as `size` numbers for a network to read."""
+        return jax.nn.one_hot(action, self.size, dtype=jnp.float32)
+
+
+class MultiDiscrete(struct.PyTreeNode):
+    """Several choices at once. The networks see them in a row; the environment, as a tree."""
+
+    choices: tuple[int, ...] = struct.field(pytree_node=False)
+    firsts: tuple[int, ...] = struct.field(pytree_node=False)
+    shapes: tuple[tuple[int, ...], ...] = struct.field(pytree_node=False)  # of the tree's arrays
+    structure: Any = struct.field(pytree_node=False)
+
+    @property
+    def size(self) -> int:
+        return sum(self.choices)
+
+    def to_env(self, action: Array) -> Any:
+        action = action.astype(jnp.int32) + jnp.array(self.firsts, jnp.int32)
+        arrays = jax.lax.split(action, list(map(math.prod, self.shapes)), axis=action.ndim - 1)
+        return self.structure.unflatten(
+            x.reshape(x.shape[:-1] + shape) for x, shape in zip(arrays, self.shapes, strict=True)
+        )
+
+    def encode(self, action: Array) -> Array:
+        parts = [jax.nn.one_hot(action[..., i], n) for i, n in enumerate(self.choices)]
+        return jnp.concatenate(parts, axis=-1, dtype=jnp.float32)
 
 
 class Continuous(struct.PyTreeNode):
@@ -83,5 +123,8 @@ class Continuous(struct.PyTreeNode):
         low, high = jnp.where(self.bounded, self.low, -1), jnp.where(self.bounded, self.high, 1)
         return jnp.clip((high + low) / 2 + action * (high - low) / 2, self.low, self.high)
 
+    def encode(self, action: Array) -> Array:
+        return action
 
-Actions = Discrete | Continuous
+
+Actions = Discrete | MultiDiscrete | Continuous

@@ -5,16 +5,12 @@ sample. That halves a network's arithmetic, in the backward pass too.
 """
 
 import math
-from collections.abc import Callable
 
 import flax.linen as nn
 from jax import Array
 
 from epo_jax.networks.config import Network
-from epo_jax.networks.layers import Dense, silu
-
-Express = Callable[[Array, int], Array]
-"""Applies the genes to the rows of the layer with the given index."""
+from epo_jax.networks.layers import Dense, Expression, silu
 
 
 class GeneMapping(nn.Module):
@@ -32,26 +28,18 @@ class GeneMapping(nn.Module):
         return silu(Dense(self.features, name="projection")(genes))
 
 
-def expression(network: Network, genes: Array | None) -> Express:
-    """Make the calling module's gene layers, for rows that cycle through the genes."""
+def expressions(network: Network, genes: Array | None) -> list[Expression | None]:
+    """Make the calling module's gene layers, and return what they do to each of its layers."""
+    width, depth = network.width, network.depth
     if genes is None:
-        return lambda rows, layer: rows
-    width = network.width
-
-    def by_gene(rows: Array) -> Array:
-        return rows.reshape(-1, len(genes), width)
-
-    if network.conditioning == "add":
+        return [None] * depth
+    if network.conditioning in ("add", "concat"):
+        # A layer that reads the genes beside its input adds a projection of them to its output.
         offset = Dense(width, bias=False, name="gene_offset")(genes)
-        return lambda rows, layer: rows if layer else (by_gene(rows) + offset).reshape(rows.shape)
+        return [Expression(None, offset), *[None] * (depth - 1)]
 
     style = GeneMapping(2 * width, name="gene_mapping")(genes)
     # Zero weights: at first every gene is the same policy.
-    films = Dense(network.depth * 2 * width, gain=0, bias=False, name="film")(style)
-    films = films.reshape(len(genes), network.depth, 2, width)
-
-    def film(rows: Array, layer: int) -> Array:
-        scale, shift = films[:, layer, 0], films[:, layer, 1]
-        return (by_gene(rows) * (1 + scale) + shift).reshape(rows.shape)
-
-    return film
+    films = Dense(depth * 2 * width, gain=0, bias=False, name="film")(style)
+    films = films.reshape(len(genes), depth, 2, width)
+    return [Expression(1 + films[:, layer, 0], films[:, layer, 1]) for layer in range(depth)]

@@ -1,33 +1,46 @@
-"""The actor and the critic: a torso under a linear head.
+"""The actor and the critic: a torso, perhaps a recurrent layer, and a linear head.
 
 Both take observations of shape [..., genes, features] and genes of shape [genes, gene size].
 With `genes=None` they take any batch of observations, and have no gene layers.
 """
 
 import math
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from epo_jax.networks.config import Network
 from epo_jax.networks.layers import Dense
+from epo_jax.networks.memory import Memory, Recall
 from epo_jax.networks.torsos import Torso
 from epo_jax.ops import distributions
 
-Head = Literal["categorical", "gaussian", "beta"]
+Head = Literal["categorical", "choices", "gaussian", "beta"]
 
-_DISTRIBUTIONS = {
+_DISTRIBUTIONS: dict[str, Any] = {
     "categorical": distributions.Categorical,
+    "choices": distributions.MultiCategorical,
     "gaussian": distributions.Gaussian,
     "beta": distributions.Beta,
 }
 
 
+class Pass(NamedTuple):
+    """All that one pass through a network gives."""
+
+    output: Any
+    hidden: Array  # the torso's
+    states: Array | None  # the recurrent layer's, after each step
+
+
 class Actor(nn.Module):
     """A distribution over `actions` choices, or over that many numbers in [−1, 1].
+
+    For the head "choices", `actions` lists the number of choices in each part of an action.
 
     >>> import jax
     >>> actor = Actor(Network(), head="categorical", actions=3)
@@ -39,19 +52,41 @@ class Actor(nn.Module):
 
     network: Network
     head: Head
-    actions: int
+    actions: Any
+    own_noise: bool = False  # whether each gene has a Gaussian deviation of its own
+
+    def __call__(
+        self,
+        observations: Array,
+        genes: Array | None = None,
+        recall: Recall | None = None,
+        temperature: ArrayLike = 1.0,
+    ) -> distributions.Distribution:
+        return self.run(observations, genes, recall, temperature).output
 
     @nn.compact
-    def __call__(
-        self, observations: Array, genes: Array | None = None, temperature: ArrayLike = 1.0
-    ) -> distributions.Distribution:
-        hidden = Torso(self.network, name="torso")(observations, genes)
-        shape = (self.actions, 2) if self.head == "beta" else (self.actions,)
-        outputs = _project(self.network, hidden, observations.shape[:-1], shape)
+    def run(
+        self, observations: Array, genes: Array | None, recall: Recall | None, temperature: Any
+    ) -> Pass:
+        shape = self._noise_shape() + (2,) * (self.head == "beta")
+        outputs, hidden, states = _run(self.network, observations, genes, recall, shape)
+        if self.head == "choices":
+            outputs = jnp.where(np.arange(shape[1]) < np.c_[list(self.actions)], outputs, -1e30)
         if self.head == "gaussian":
-            log_deviation = self.param("log_deviation", nn.initializers.constant(-0.5), shape)
+            start = nn.initializers.constant(-0.5, jnp.float32)
+            each = outputs.shape[-2:] if self.own_noise else shape
+            log_deviation = self.param("log_deviation", start, each)
             outputs = jnp.stack(jnp.broadcast_arrays(outputs, log_deviation), axis=-1)
-        return _DISTRIBUTIONS[self.head](outputs, temperature)
+        return Pass(_DISTRIBUTIONS[self.head](outputs, temperature), hidden, states)
+
+    @nn.nowrap
+    def noise(self, key: Array, count: int, batch: tuple[int, ...]) -> Array:
+        """The randomness of `count` batches of actions, for `Distribution.from_noise`."""
+        return _DISTRIBUTIONS[self.head].noise(key, count, batch + self._noise_shape())
+
+    @nn.nowrap
+    def _noise_shape(self) -> tuple[int, ...]:
+        return (len(self.actions), max(self.actions)) if self.head == "choices" else (self.actions,)
 
 
 class Critic(nn.Module):
@@ -66,16 +101,30 @@ class Critic(nn.Module):
     network: Network
     bins: int
 
+    def __call__(
+        self, observations: Array, genes: Array | None = None, recall: Recall | None = None
+    ) -> Array:
+        return self.run(observations, genes, recall).output
+
     @nn.compact
-    def __call__(self, observations: Array, genes: Array | None = None) -> Array:
-        hidden = Torso(self.network, name="torso")(observations, genes)
-        return _project(self.network, hidden, observations.shape[:-1], (self.bins,))
+    def run(self, observations: Array, genes: Array | None, recall: Recall | None) -> Pass:
+        return _run(self.network, observations, genes, recall, (self.bins,))
 
 
-def _project(
-    network: Network, hidden: Array, batch: tuple[int, ...], shape: tuple[int, ...]
-) -> Array:
+def _run(
+    network: Network,
+    observations: Array,
+    genes: Array | None,
+    recall: Recall | None,
+    shape: tuple[int, ...],
+) -> Pass:
+    x = hidden = Torso(network, name="torso")(observations, genes)
+    states = None
+    if network.memory:
+        if recall is None:
+            raise ValueError(f"A network with memory={network.memory!r} needs `recall`.")
+        x, states = Memory(network, name="memory")(hidden, recall)
     residual = network.torso == "lime"
     # Small weights: the first policy is near uniform, and the first critic near constant.
-    head = Dense(math.prod(shape), gain=0.02, bias=not residual, normed=residual, name="head")
-    return head(hidden).reshape(batch + shape)
+    head = Dense(math.prod(shape), 0.02, not residual, residual, network.dtype, name="head")
+    return Pass(head(x).reshape(x.shape[:-1] + shape), hidden, states)

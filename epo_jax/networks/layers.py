@@ -3,13 +3,30 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
+
+from epo_jax.ops.products import matmul
+
+zeros = nn.initializers.constant(0, jnp.float32)
+ones = nn.initializers.constant(1, jnp.float32)
+
+
+class Expression(NamedTuple):
+    """What the genes do to one layer, each [genes, features], for rows that cycle through them."""
+
+    scale: Array | None
+    shift: Array
+
+    def apply(self, rows: Array) -> Array:
+        cycles = rows.reshape(-1, *self.shift.shape)
+        cycles = cycles if self.scale is None else cycles * self.scale
+        return (cycles + self.shift).reshape(rows.shape)
 
 
 class Dense(nn.Module):
@@ -19,38 +36,70 @@ class Dense(nn.Module):
     gain: float = 1.0
     bias: bool = True
     normed: bool = False
+    dtype: str = "float32"
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        inputs = x.shape[-1]
-        bound = self.gain / math.sqrt(inputs)
-        if self.is_initializing():
-            self.sow("intermediates", "bound", bound)  # for `new_params`
-        draw = functools.partial(jax.random.uniform, dtype=jnp.float32, minval=-bound, maxval=bound)
-        kernel = self.param("kernel", draw, (inputs, self.features))
+    def __call__(self, x: Array, then: Expression | None = None) -> Array:
+        *batch, inputs = x.shape
+        x = x.reshape(-1, inputs)
+        kernel = weights(self, "kernel", (inputs, self.features), self.gain / math.sqrt(inputs))
         if self.normed:
             # The norm's gain goes on the kernel, and its divisor on the narrower of x and x·W:
             # the same function for fewer passes over the batch.
-            kernel = kernel * self.param("norm", nn.initializers.ones, (inputs,))[:, None]
+            kernel = kernel * self.param("norm", ones, (inputs,))[:, None]
             scale = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + jnp.finfo(x.dtype).eps)
-            y = (x @ kernel) * scale if self.features < inputs else (x * scale) @ kernel
+            if self.features < inputs:
+                y = matmul(x, kernel, self.dtype) * scale
+            else:
+                y = matmul(x * scale, kernel, self.dtype)
         else:
-            y = x @ kernel
-        return y + self.param("bias", nn.initializers.zeros, (self.features,)) if self.bias else y
+            y = matmul(x, kernel, self.dtype)
+        bias = self.param("bias", zeros, (self.features,)) if self.bias else 0.0
+        if then is None:
+            y = y + bias
+        else:  # likewise, the bias goes into the genes' shift
+            bias = bias if then.scale is None else bias * then.scale
+            y = Expression(then.scale, then.shift + bias).apply(y)
+        return y.reshape(*batch, self.features)
 
 
-def new_params(module: nn.Module, key: Array, *inputs: Any) -> dict[str, Any]:
-    """Parameters distributed as `module.init` gives them, with all kernels cut from one draw.
+class MLP(nn.Module):
+    """Dense layers of these sizes, with SiLU between them."""
 
-    A draw for each layer takes seconds to compile.
+    sizes: tuple[int, ...]
+    gain: float = 1.0
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for layer, size in enumerate(self.sizes):
+            x = Dense(size, self.gain, name=f"layer_{layer}")(silu(x) if layer else x)
+        return x
+
+
+def weights(module: nn.Module, name: str, shape: tuple[int, ...], bound: float) -> Array:
+    """A parameter of `module`, from U(±bound)."""
+    if module.is_initializing():
+        module.sow("intermediates", name, bound)  # for `new_params`
+    draw = functools.partial(jax.random.uniform, dtype=jnp.float32, minval=-bound, maxval=bound)
+    return module.param(name, draw, shape)
+
+
+def new_params(key: Array, inputs: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
+    """For each name's (module, *arguments), parameters distributed as `module.init` gives them.
+
+    All are cut from one draw, since a draw for each layer takes seconds to compile.
     """
-    variables = module.init(key, *inputs, mutable=True)
-    params = flatten_dict(variables["params"])
-    bounds = flatten_dict(variables["intermediates"])
-    kernels = [(*path[:-1], "kernel") for path in bounds]
-    sizes = [params[path].size for path in kernels]
+    variables = {
+        name: module.init(key, *arguments, mutable=True)
+        for name, (module, *arguments) in inputs.items()
+    }
+    params, bounds = (
+        flatten_dict({name: found[kind] for name, found in variables.items()})
+        for kind in ("params", "intermediates")
+    )
+    sizes = [params[path].size for path in bounds]
     noise = jax.lax.split(jax.random.uniform(key, (sum(sizes),), jnp.float32, -1, 1), sizes)
-    for path, (bound,), part in zip(kernels, bounds.values(), noise, strict=True):
+    for (path, (bound, *_)), part in zip(bounds.items(), noise, strict=True):
         params[path] = bound * part.reshape(params[path].shape)
     return unflatten_dict(params)
 

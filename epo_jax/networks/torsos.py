@@ -1,53 +1,62 @@
 """From observations and genes to hidden features."""
 
+import functools
 import math
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jax import Array
 
-from epo_jax.networks.conditioning import Express, expression
+from epo_jax.networks.conditioning import expressions
 from epo_jax.networks.config import Network
-from epo_jax.networks.layers import ACTIVATIONS, Dense
+from epo_jax.networks.layers import ACTIVATIONS, Dense, Expression
+from epo_jax.ops.products import log_softmax
 
 
 class Torso(nn.Module):
-    """Observations [..., genes, features] to rows of hidden features.
+    """Observations [..., genes, features] to [..., genes, width].
 
-    Rows stay two-dimensional throughout, which is what XLA multiplies fastest.
+    Rows stay two-dimensional inside, which is what XLA multiplies fastest.
     """
 
     network: Network
 
     @nn.compact
     def __call__(self, observations: Array, genes: Array | None) -> Array:
-        if genes is not None and observations.shape[-2:-1] != genes.shape[:-1]:
-            raise ValueError(
-                f"Observations of shape {observations.shape} and genes of shape {genes.shape} "
-                "must be [..., genes, features] and [genes, gene size]."
-            )
+        if genes is not None:
+            if observations.shape[-genes.ndim : -1] != genes.shape[:-1]:
+                raise ValueError(
+                    f"Observations of shape {observations.shape} and genes of shape "
+                    f"{genes.shape} must be [..., genes, features] and [genes, gene size]."
+                )
+            genes = genes.reshape(-1, genes.shape[-1])
         rows = observations.reshape(-1, observations.shape[-1])
         layers = _lime if self.network.torso == "lime" else _mlp
-        return layers(self.network, rows, expression(self.network, genes))
+        hidden = layers(self.network, rows, expressions(self.network, genes))
+        return hidden.reshape(*observations.shape[:-1], self.network.width)
 
 
-def _mlp(network: Network, x: Array, express: Express) -> Array:
+def _mlp(network: Network, x: Array, genes: list[Expression | None]) -> Array:
     activation = ACTIVATIONS[network.activation or "tanh"]
-    for layer in range(network.depth):
-        x = Dense(network.width, gain=math.sqrt(3), name=f"layer_{layer}")(x)
-        x = activation(express(x, layer))
+    for layer, expression in enumerate(genes):
+        dense = Dense(network.width, math.sqrt(3), dtype=network.dtype, name=f"layer_{layer}")
+        x = activation(dense(x, expression))
     return x
 
 
-def _lime(network: Network, x: Array, express: Express) -> Array:
+def _lime(network: Network, x: Array, genes: list[Expression | None]) -> Array:
     """Residual blocks with layer-integrated memory: each reads a mix of all states so far."""
     activation = ACTIVATIONS[network.activation or "silu"]
-    additive = network.conditioning == "add"
-    x = activation(Dense(network.width, name="input")(x))
-    states = [express(x, 0) if additive else x]
-    for layer in range(network.depth):
-        x = _mix(states) if additive else express(_mix(states), layer)
-        x = activation(Dense(2 * network.width, normed=True, name=f"expand_{layer}")(x))
-        states.append(states[-1] + Dense(network.width, name=f"contract_{layer}")(x))
+    dense = functools.partial(Dense, dtype=network.dtype)
+    joined = genes[0] if network.conditioning == "concat" else None
+    x = activation(dense(network.width, name="input")(x, joined))
+    states = [genes[0].apply(x) if genes[0] and network.conditioning == "add" else x]
+    for layer, expression in enumerate(genes):
+        x = _mix(states)
+        if expression and expression.scale is not None:
+            x = expression.apply(x)
+        x = activation(dense(2 * network.width, normed=True, name=f"expand_{layer}")(x))
+        states.append(states[-1] + dense(network.width, name=f"contract_{layer}")(x))
     return _mix(states)
 
 
@@ -55,6 +64,7 @@ def _mix(states: list[Array]) -> Array:
     """A softmax-weighted sum of the states, with weights read from the latest."""
     if len(states) == 1:
         return states[0]
-    weights = nn.softmax(Dense(len(states), normed=True, name=f"mix_{len(states) - 1}")(states[-1]))
+    logits = Dense(len(states), normed=True, name=f"mix_{len(states) - 1}")(states[-1])
+    weights = jnp.exp(log_softmax(logits))
     first, *rest = (weights[:, index, None] * state for index, state in enumerate(states))
     return sum(rest, first)

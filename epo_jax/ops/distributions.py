@@ -1,9 +1,8 @@
 """Action distributions from an actor's outputs. Continuous actions live on [−1, 1]."""
 
+import abc
 import math
-from typing import Protocol
 
-import distrax
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -11,22 +10,40 @@ from jax.lax import stop_gradient
 from jax.scipy.special import digamma, gammaln
 from jax.typing import ArrayLike
 
+from epo_jax.ops.products import log_softmax, row_sum
 from epo_jax.ops.randomness import noise
 
 _HALF_LOG_TAU = math.log(2 * math.pi) / 2
 _EDGE = 5e-6  # how near a Beta's mean or sample may come to 0 and 1
 
 
-class Distribution(Protocol):
+class Distribution(abc.ABC):
     """A batch of distributions. Log-probability and entropy sum over an action's parts."""
 
-    def sample(self, key: Array) -> Array: ...
+    shape: tuple[int, ...]  # of the noise for one sample
+
+    def sample(self, key: Array) -> Array:
+        return self.from_noise(self.noise(key, 1, self.shape)[0])
+
+    @staticmethod
+    @abc.abstractmethod
+    def noise(key: Array, count: int, shape: tuple[int, ...]) -> Array:
+        """The randomness of `count` samples, so that a loop can draw it all before it starts."""
+
+    @abc.abstractmethod
+    def from_noise(self, drawn: Array) -> Array: ...
+
+    @abc.abstractmethod
     def greedy(self) -> Array: ...
+
+    @abc.abstractmethod
     def log_prob(self, actions: Array) -> Array: ...
+
+    @abc.abstractmethod
     def entropy(self) -> Array: ...
 
 
-class Categorical:
+class Categorical(Distribution):
     """softmax(logits / temperature).
 
     >>> int(Categorical(jnp.array([0.0, 2.0, 1.0])).greedy())
@@ -34,23 +51,44 @@ class Categorical:
     """
 
     def __init__(self, outputs: Array, temperature: ArrayLike = 1.0) -> None:
-        self._base = distrax.Categorical(logits=outputs / temperature)
+        self.shape = outputs.shape
+        self._logits = outputs / temperature
+        self._log_probs = log_softmax(self._logits)
 
-    def sample(self, key: Array) -> Array:
-        logits = self._base.logits
-        return jnp.argmax(logits + noise(jax.random.gumbel, key, logits.shape), axis=-1)
+    @staticmethod
+    def noise(key: Array, count: int, shape: tuple[int, ...]) -> Array:
+        return noise(jax.random.gumbel, key, (count, *shape))
+
+    def from_noise(self, drawn: Array) -> Array:
+        return jnp.argmax(self._logits + drawn, axis=-1)
 
     def greedy(self) -> Array:
-        return self._base.mode()
+        return jnp.argmax(self._logits, axis=-1)
 
     def log_prob(self, actions: Array) -> Array:
-        return self._base.log_prob(actions)
+        chosen = jnp.asarray(actions)[..., None] == jnp.arange(self.shape[-1])
+        return row_sum(jnp.where(chosen, self._log_probs, 0.0))
 
     def entropy(self) -> Array:
-        return self._base.entropy()
+        probs = jnp.exp(self._log_probs)
+        return -row_sum(probs * jnp.where(probs > 0, self._log_probs, 0.0))
 
 
-class Gaussian:
+class MultiCategorical(Categorical):
+    """Independent choices. Logits are [..., parts, choices], with −1e30 where a part has fewer.
+
+    >>> MultiCategorical(jnp.array([[0.0, 1.0], [0.0, -1e30]])).greedy().tolist()
+    [1, 0]
+    """
+
+    def log_prob(self, actions: Array) -> Array:
+        return row_sum(super().log_prob(actions))
+
+    def entropy(self) -> Array:
+        return row_sum(super().entropy())
+
+
+class Gaussian(Distribution):
     """Outputs are [..., actions, (mean, log deviation)]. Temperature scales the variance.
 
     >>> Gaussian(jnp.array([[0.5, 0.0]])).greedy().tolist()
@@ -58,24 +96,30 @@ class Gaussian:
     """
 
     def __init__(self, outputs: Array, temperature: ArrayLike = 1.0) -> None:
+        import distrax  # here, since it adds half a second to every start
+
         deviation = jnp.exp(outputs[..., 1]) * jnp.sqrt(temperature)
+        self.shape = deviation.shape
         self._base = distrax.Normal(outputs[..., 0], deviation)
 
-    def sample(self, key: Array) -> Array:
-        mean = self._base.loc
-        return mean + self._base.scale * noise(jax.random.normal, key, mean.shape)
+    @staticmethod
+    def noise(key: Array, count: int, shape: tuple[int, ...]) -> Array:
+        return noise(jax.random.normal, key, (count, *shape))
+
+    def from_noise(self, drawn: Array) -> Array:
+        return self._base.loc + self._base.scale * drawn
 
     def greedy(self) -> Array:
         return self._base.loc
 
     def log_prob(self, actions: Array) -> Array:
-        return self._base.log_prob(actions).sum(axis=-1)
+        return row_sum(self._base.log_prob(actions))
 
     def entropy(self) -> Array:
-        return self._base.entropy().sum(axis=-1)
+        return row_sum(self._base.entropy())
 
 
-class Beta:
+class Beta(Distribution):
     """A unimodal Beta. Outputs are [..., actions, (mean, concentration)], before squashing.
 
     Temperature divides the concentration. The greedy action is the mean.
@@ -91,14 +135,19 @@ class Beta:
         concentration += stop_gradient(jnp.minimum(1 / jnp.minimum(mean, 1 - mean), 50))
         self._mean = _clip_forward(mean, jnp.minimum((1 + 1e-5) / concentration, 0.5))
         self._concentration = concentration
+        self.shape = mean.shape
 
     def shape_parameters(self) -> tuple[Array, Array]:
         """α and β."""
         return self._mean * self._concentration, (1 - self._mean) * self._concentration
 
-    def sample(self, key: Array) -> Array:
+    @staticmethod
+    def noise(key: Array, count: int, shape: tuple[int, ...]) -> Array:
+        return jax.random.split(key, count)  # rejection sampling cannot draw ahead
+
+    def from_noise(self, drawn: Array) -> Array:
         alpha, beta = self.shape_parameters()
-        unit = jax.random.beta(key, alpha.ravel(), beta.ravel(), dtype=alpha.dtype)
+        unit = jax.random.beta(drawn, alpha.ravel(), beta.ravel(), dtype=alpha.dtype)
         unit = unit.reshape(alpha.shape)
         return 2 * jnp.clip(unit, _EDGE, 1 - _EDGE) - 1
 

@@ -3,12 +3,16 @@
 from typing import TypeVar
 
 import jax
+from jax.flatten_util import ravel_pytree
 
 Tree = TypeVar("Tree")
 
 
 def pooled_mean(tree: Tree, axis_name: str | None) -> Tree:
-    return tree if axis_name is None else jax.lax.pmean(tree, axis_name)
+    if axis_name is None:
+        return tree
+    vector, unravel = ravel_pytree(tree)  # one exchange, however many arrays
+    return unravel(jax.lax.pmean(vector, axis_name))
 
 
 def pooled_sum(tree: Tree, axis_name: str | None) -> Tree:
@@ -17,3 +21,12 @@ def pooled_sum(tree: Tree, axis_name: str | None) -> Tree:
 
 def pooled_max(tree: Tree, axis_name: str | None) -> Tree:
     return tree if axis_name is None else jax.lax.pmax(tree, axis_name)
+
+
+def gathered(tree: Tree, axis_name: str | None) -> Tree:
+    """All devices' arrays, joined along their first axis."""
+    return tree if axis_name is None else jax.lax.all_gather(tree, axis_name, tiled=True)
+
+
+def device_index(axis_name: str | None) -> jax.Array | int:
+    return 0 if axis_name is None else jax.lax.axis_index(axis_name)

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from epo_jax.ops.pooling import device_index
+
 
 def split_keys(key: Array, shared: int, own: int, axis_name: str | None) -> list[Array]:
     """From a key that all devices have: `shared` keys alike on all, then `own` that differ."""
-    device = 0 if axis_name is None else jax.lax.axis_index(axis_name)
-    indices = jnp.concatenate([jnp.arange(shared), shared + device * own + jnp.arange(own)])
+    first = shared + device_index(axis_name) * own
+    indices = jnp.concatenate([jnp.arange(shared), first + jnp.arange(own)])
     return list(jax.vmap(jax.random.fold_in, (None, 0))(key, indices))
 
 

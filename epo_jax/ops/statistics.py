@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from epo_jax.ops.pooling import pooled_mean, pooled_sum
 
@@ -37,8 +38,11 @@ class RunningMoments(struct.PyTreeNode):
         # Summing offsets keeps float32's digits when the mean is far from zero.
         offsets = (samples - self.mean).reshape(-1, samples.shape[-1])
         shift, variance = moments(offsets, axis_name)
-        added = pooled_sum(float(len(offsets)), axis_name)
-        share = added / (self.count + added)
+        return self.merge(shift, variance, pooled_sum(float(len(offsets)), axis_name))
+
+    def merge(self, shift: Array, variance: Array, added: ArrayLike) -> "RunningMoments":
+        """Take in `added` rows with this variance, whose mean lies `shift` from the running one."""
+        share = added / jnp.maximum(self.count + added, 1)
         return RunningMoments(
             mean=self.mean + share * shift,
             variance=(1 - share) * (self.variance + share * shift**2) + share * variance,

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from epo_jax.ops import hl_gauss
 from epo_jax.ops.pooling import pooled_max
@@ -35,10 +36,7 @@ class ValueRange(struct.PyTreeNode):
 
     def decode(self, outputs: Array) -> Array:
         """Values, from the critic's outputs."""
-        bins = outputs.shape[-1]
-        start, span = self._placement(bins)
-        position = outputs[..., 0] if bins == 1 else hl_gauss.expectation(outputs)
-        values = self.low + (position - start) / span * self.width
+        values = self._unclipped(outputs)
         # Unclipped, an overshoot would widen the range, which scales up the next overshoot.
         return values if self.fixed else jnp.clip(values, self.low, self.high)
 
@@ -50,6 +48,30 @@ class ValueRange(struct.PyTreeNode):
         if bins == 1:
             return jnp.square(outputs[..., 0] - position)
         return hl_gauss.loss(outputs, position)
+
+    def clipped_loss(
+        self, outputs: Array, targets: Array, old: Array, reach: ArrayLike, classic: bool
+    ) -> Array:
+        """The loss, for a critic that should stay within `reach` of its `old` values.
+
+        The classic form is PPO's: the larger of the plain loss and that of the clipped value. It
+        needs one bin. The other is the smaller of the plain loss and that of the clipped target,
+        and 0 for a value that has already left the reach towards its target.
+        """
+        plain, values = self.loss(outputs, targets), self._unclipped(outputs)
+        low, high = old - reach, old + reach
+        if classic:
+            error = (jnp.clip(values, low, high) - targets) * 2 / self.width
+            return jnp.maximum(plain, jnp.square(error))
+        beyond = ((targets < values) & (values < low)) | ((high < values) & (values < targets))
+        clipped = self.loss(outputs, jnp.clip(targets, low, high))
+        return jnp.where(beyond, 0.0, jnp.minimum(plain, clipped))
+
+    def _unclipped(self, outputs: Array) -> Array:
+        bins = outputs.shape[-1]
+        start, span = self._placement(bins)
+        position = outputs[..., 0] if bins == 1 else hl_gauss.expectation(outputs)
+        return self.low + (position - start) / span * self.width
 
     def _placement(self, bins: int) -> tuple[float, float]:
         """Where the range starts on the outputs' axis, and its length there."""

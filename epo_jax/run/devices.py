@@ -6,17 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import psutil
 from jax import Array
 
-from epo_jax.algorithms.epo import generation
-from epo_jax.algorithms.epo import state as states
-from epo_jax.algorithms.epo.learning import Metrics
-from epo_jax.algorithms.epo.plan import DEVICE_AXIS, Plan
-from epo_jax.algorithms.epo.state import State
+from epo_jax.algorithms import METHODS
+from epo_jax.algorithms.common import DEVICE_AXIS, BasePlan, Metrics
+from epo_jax.policy import Policy
 from epo_jax.settings import ConfigError
 
 Devices = tuple[Any, ...]
+State = Any  # an algorithm's
 
 
 def choose(devices: Sequence[Any] | None) -> Devices:
@@ -32,58 +32,71 @@ def choose(devices: Sequence[Any] | None) -> Devices:
 
 def memory_each(devices: Devices) -> int:
     """Bytes for each device. CPU devices share the host's."""
-    limit = (devices[0].memory_stats() or {}).get("bytes_limit")
-    return limit or psutil.virtual_memory().total // len(devices)
+    local = [device for device in devices if device.process_index == jax.process_index()]
+    limit = (local[0].memory_stats() or {}).get("bytes_limit")
+    return limit or psutil.virtual_memory().total // len(local)
 
 
-def start(devices: Devices, plan: Plan, key: Array) -> State:
-    """The first state. Its slots have a leading axis of devices; all else is replicated."""
-    shared, slots = _programs(devices)[0](plan, jax.random.key_data(key))
+def start(devices: Devices, plan: BasePlan, key: Array, init: Policy | None = None) -> State:
+    """The first state. Its slots have a leading axis of this host's devices; the rest is shared."""
+    shared, slots = _first(devices)(plan, jax.random.key_data(key), init, _places(devices))
     return shared.replace(slots=slots)
 
 
 def advance(
-    devices: Devices, plan: Plan, state: State, count: int, rows: int
+    devices: Devices, plan: BasePlan, state: State, count: int, rows: int, donate: bool = False
 ) -> tuple[State, Metrics]:
     """Run `count` generations, which fill the first of the metrics' `rows`.
 
-    Only `rows` is compiled in, so chunks of any length up to it share one program.
+    Only `rows` is compiled in, so chunks of any length up to it share one program. With `donate`,
+    the new state takes over the memory of the old, which must not be used again.
     """
-    program = _programs(devices)[1]
-    shared, slots, metrics = program(plan, state.replace(slots=None), state.slots, count, rows)
+    arguments = plan, state.replace(slots=None), state.slots, count, rows, _places(devices)
+    shared, slots, metrics = _later(devices, donate)(*arguments)
     return shared.replace(slots=slots), metrics
 
 
+def _places(devices: Devices) -> np.ndarray:
+    """Something to split over devices, which pmap insists on."""
+    return np.zeros(sum(device.process_index == jax.process_index() for device in devices))
+
+
 @functools.cache
-def _programs(devices: Devices) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    pmap = functools.partial(jax.pmap, axis_name=DEVICE_AXIS, devices=devices)
-    first = pmap(_start, in_axes=(None, None, 0), out_axes=(None, 0))
-    chunk = pmap(
+def _first(devices: Devices) -> Callable[..., Any]:
+    axes = None, None, None, 0
+    return jax.pmap(_start, DEVICE_AXIS, devices=devices, in_axes=axes, out_axes=(None, 0))
+
+
+@functools.cache
+def _later(devices: Devices, donate: bool) -> Callable[..., Any]:
+    return jax.pmap(
         _chunk,
-        in_axes=(None, None, 0, None),
+        DEVICE_AXIS,
+        devices=devices,
+        in_axes=(None, None, 0, None, None, 0),
         out_axes=(None, 0, None),
         static_broadcasted_argnums=4,
+        donate_argnums=(1, 2) if donate else (),
     )
-    # pmap wants at least one argument to split.
-    return lambda plan, key: first(plan, key, jnp.zeros(len(devices))), chunk
 
 
-def _start(plan: Plan, key: Array, _: Array) -> tuple[State, Any]:
-    state = _strongly_typed(states.init(plan, key))
+def _start(plan: BasePlan, key: Array, init: Policy | None, _: Array) -> tuple[State, Any]:
+    state = _strongly_typed(METHODS[type(plan.config)].init(plan, key, init))
     return state.replace(slots=None), state.slots
 
 
 def _chunk(
-    plan: Plan, shared: State, slots: Any, count: Array, rows: int
+    plan: BasePlan, shared: State, slots: Any, count: Array, rows: int, _: Array
 ) -> tuple[State, Any, Metrics]:
     state = shared.replace(slots=slots)
-    step = jax.jit(generation.step)  # so that finding the metrics' shapes is not a second trace
+    # Jitted, so that finding the metrics' shapes is not a second trace.
+    step = jax.jit(METHODS[type(plan.config)].step)
 
     def record(index: Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
         state, row = step(plan, carry[0])
         return state, jax.tree.map(lambda column, x: column.at[index].set(x), carry[1], row)
 
-    _, row = jax.eval_shape(step, plan, state)
+    row = jax.eval_shape(step, plan, state)[1]
     table = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), row)
     state, table = jax.lax.fori_loop(0, count, record, (state, table))
     return state.replace(slots=None), state.slots, table

@@ -11,8 +11,9 @@ from flax import struct
 from jax import Array
 from tqdm.auto import tqdm
 
+from epo_jax.algorithms import METHODS
 from epo_jax.algorithms.epo.config import Config
-from epo_jax.algorithms.epo.plan import Plan, make_plan
+from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.algorithms.epo.state import State
 from epo_jax.policy import Policy
 from epo_jax.run import devices as pool
@@ -87,10 +88,10 @@ def train(
 
 
 def _prepare(config: Config, devices: Sequence[Any] | None) -> tuple[pool.Devices, Plan]:
-    if not isinstance(config, Config):
+    if type(config) not in METHODS:
         raise ConfigError(f"config={config!r} must be a Config, such as Config(env='CartPole-v1').")
     chosen = pool.choose(devices)
-    return chosen, make_plan(config, len(chosen), pool.memory_each(chosen))
+    return chosen, METHODS[type(config)].make_plan(config, len(chosen), pool.memory_each(chosen))
 
 
 def _checked(key: Array) -> Array:
@@ -108,12 +109,12 @@ def _key_shape(key: Any) -> tuple[int, ...]:
 def _run(
     devices: pool.Devices, plan: Plan, state: State, callback: Callback | None, progress: bool
 ) -> tuple[State, Metrics]:
-    generations, size = int(plan.generations), plan.steps_per_generation
+    generations, size = int(plan.generations), plan.steps_per_generation or 1
     chunks, done, count = [], 0, 1
     with tqdm(total=generations * size, unit="step", unit_scale=True, disable=not progress) as bar:
         while done < generations:
             began = time.perf_counter()
-            state, table = pool.advance(devices, plan, state, count, _CHUNK_ROWS)
+            state, table = pool.advance(devices, plan, state, count, _CHUNK_ROWS, True)
             chunk = {name: rows[:count].copy() for name, rows in jax.device_get(table).items()}
             chunks.append(chunk | {"steps": _steps(plan, done, count)})
             done += count
@@ -134,7 +135,7 @@ def _wants_stop(answer: Any) -> bool:
 
 def _steps(plan: Plan, done: int, count: int) -> np.ndarray:
     """Counted on the host, since long runs pass what an int32 holds."""
-    return np.arange(done + 1, done + count + 1, dtype=np.int64) * plan.steps_per_generation
+    return np.arange(done + 1, done + count + 1, dtype=np.int64) * (plan.steps_per_generation or 1)
 
 
 @jax.jit

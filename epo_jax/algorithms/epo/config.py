@@ -1,25 +1,56 @@
 """EPO's settings."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
+from jax import Array
 
-from epo_jax.envs import EnvSettings
+from epo_jax.addons import SPR, AddOn, Augment, Curiosity, Diversity, ShrinkAndPerturb
+from epo_jax.algorithms.common import AgentSettings
 from epo_jax.networks import Network
 from epo_jax.ops.genetics import Evolution
 from epo_jax.settings import (
+    AboveOne,
     ConfigError,
     Count,
     Finite,
     Fraction,
+    Natural,
     NonNegative,
     Positive,
+    Settings,
     Several,
     is_tracer,
 )
 
 
-class Config(EnvSettings):
+class Master(Settings):
+    """Gene 0 becomes the master: it also learns from the others' steps, and is never replaced."""
+
+    followers: Natural = 1
+    """How many other genes, drawn anew in each generation, lend the master their steps."""
+    weight: NonNegative = 1.0
+    """The weight of a lent step in the losses."""
+    recenter: bool = True
+    """Whether ratios clip around the old master's, as in SAPG, or around 1."""
+    entropy_weight: NonNegative = 0.005
+    """Extra entropy weight for the last gene. It falls evenly to 0 for the master."""
+
+
+class GeneLearning(Settings):
+    """Genes follow their gradients as well as evolving."""
+
+    learning_rate: NonNegative = 1e-5
+    """The step size of the genes' optimiser."""
+    weight_decay: NonNegative = 0.01
+    """The weight decay of the genes' optimiser."""
+    spread_weight: NonNegative = 0.0
+    """The weight of a loss, the mean of exp(−distance), that pushes genes apart."""
+
+
+class Config(AgentSettings):
     """Everything that decides a run, apart from its key. Change it with `dataclasses.replace`.
 
     >>> Config(env="CartPole-v1", total_steps=1e5).total_steps
@@ -45,24 +76,32 @@ class Config(EnvSettings):
     """Numbers in each gene."""
     evolution: Evolution | None = Evolution()
     """The genetic algorithm. None keeps the genes as they were drawn."""
+    master: Master | None = None
+    """The paper's master agent."""
+    gene_learning: GeneLearning | None = None
+    """Trainable genes."""
+    gene_initializer: Callable[[Array, tuple[int, int]], Array] | None = None
+    """Your own first genes, from a key and their shape. None draws them from N(0, 1)."""
+    unit_genes: bool = False
+    """Whether genes are kept at length 1."""
+    sampled_latents: bool = False
+    """Whether each episode draws a gene from N(0, 1). There is then no pool, and no evolution."""
+    fitness: Callable[[Array], Array] | None = None
+    """Your own fitness, from a round's returns, [genes, episodes], to [genes]. None: the mean."""
     fitness_episodes: Count = 1
     """Episodes that every environment must finish before fitness is updated."""
     same_starts: bool = True
     """Whether all genes start their episodes from the same states."""
 
     # Networks
-    actor: Network = Network()
-    """The actor's shape."""
     critic: Network = Network()
     """The critic's shape."""
-    continuous_head: Literal["gaussian", "beta"] = "gaussian"
-    """The distribution of continuous actions."""
+    share_encoder: bool = True
+    """Whether an actor and a critic that both have an encoder use the same one."""
+    freeze_encoder: bool = False
+    """Whether encoders keep the weights that they start with."""
     temperature: NonNegative = 1.0
     """Above 1 sampled actions are more random, below 1 less, and at 0 greedy."""
-    normalize_observations: bool = True
-    """Whether networks see observations less their running mean, over their deviation."""
-    observation_clip: Positive = 5.0
-    """The bound on a normalised observation."""
 
     # Advantages and losses
     gamma: Fraction = 0.99
@@ -75,6 +114,10 @@ class Config(EnvSettings):
     """The actor's surrogate loss."""
     clip: Positive = 0.2
     """The surrogate's ε: how far a probability ratio may move from 1."""
+    clip_high: Positive | None = None
+    """A separate ε for ratios that rise. None is `clip`."""
+    dual_clip: AboveOne | None = None
+    """Caps the loss of a negative advantage A at this times |A|. Not for "hpo"."""
     normalize_advantages: bool = True
     """Whether each minibatch's advantages are brought to mean 0 and deviation 1."""
     entropy_weight: NonNegative = 0.01
@@ -85,21 +128,62 @@ class Config(EnvSettings):
     """Bins of the HL-Gauss critic."""
     value_range: tuple[Finite, Finite] | None = None
     """The lowest and highest value that the critic spans. None follows the returns."""
+    value_clip: Literal["improved", "classic"] | None = None
+    """How the critic is kept near its old values, if it is. "classic" needs "mse"."""
+    value_clip_range: Positive = 0.8
+    """How near, in reward units."""
     critic_ema: Fraction | None = None
     """The decay of an averaged copy of the critic that then values the rollouts. None has none."""
 
     # Optimiser
     learning_rate: NonNegative = 8e-4
     """AdamW's step size."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls to 0 over `total_steps`, if it does."""
-    weight_decay: NonNegative = 0.0
-    """AdamW's weight decay."""
+    critic_learning_rate: NonNegative | None = None
+    """The critic's step size. None is `learning_rate`."""
+    critic_weight_decay: NonNegative | None = None
+    """The critic's weight decay. None is `weight_decay`."""
+    schedule: Literal["constant", "linear", "cosine", "kl"] = "constant"
+    """Whether step sizes stay, fall to 0 over `total_steps`, or adapt to each epoch's KL."""
+    kl_target: Positive = 0.016
+    """For "kl": steps shrink by 1.5 above twice this, and grow by 1.5 below half of it."""
     max_grad_norm: Positive | None = 1.0
     """The bound on the norm of each network's gradient. None has none."""
+
+    # Add-ons
+    diversity: Diversity | None = None
+    """A reward for behaviour that tells the genes apart."""
+    spr: SPR | None = None
+    """A self-predictive loss on the actor's hidden state."""
+    curiosity: Curiosity | None = None
+    """A reward for surprise."""
+    augment: Augment | None = None
+    """Random changes to the pictures that the networks learn from."""
+    shrink_and_perturb: ShrinkAndPerturb | None = None
+    """Periodic shrinking of the weights, with noise."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         ends = self.value_range
         if ends is not None and not is_tracer(ends) and np.any(ends[0] >= ends[1]):
             raise ConfigError(f"value_range={ends} must rise, such as (0, 500).")
+        if self.value_clip == "classic" and self.value_loss != "mse":
+            raise ConfigError(
+                "value_clip='classic' leaves an HL-Gauss critic without a gradient. "
+                "value_loss='mse' or value_clip='improved' would work."
+            )
+        if self.dual_clip is not None and self.policy_loss == "hpo":
+            raise ConfigError("dual_clip does not apply to policy_loss='hpo'. Use dual_clip=None.")
+        for name in ("critic_learning_rate", "critic_weight_decay"):
+            settable = self.optimizer is None or (callable(self.optimizer) and "rate" in name)
+            if getattr(self, name) is not None and not settable:
+                raise ConfigError(f"{name} cannot reach your own optimizer. Use {name}=None.")
+
+    @property
+    def pool_size(self) -> int:
+        """The genes that play side by side."""
+        return 1 if self.sampled_latents else self.num_genes
+
+    @property
+    def addons(self) -> dict[str, AddOn]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, AddOn)}

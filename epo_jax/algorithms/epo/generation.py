@@ -4,38 +4,63 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from epo_jax.algorithms.common import Metrics, fault
+from epo_jax.algorithms.epo import hooks
 from epo_jax.algorithms.epo.fitness import Scores, after_selection, score
-from epo_jax.algorithms.epo.learning import Metrics, learn
+from epo_jax.algorithms.epo.learning import learn, trainable
+from epo_jax.algorithms.epo.master import by_column, lend
 from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.algorithms.epo.state import State
-from epo_jax.algorithms.epo.targets import estimate
+from epo_jax.algorithms.epo.targets import Batch, estimate
 from epo_jax.ops.genetics import genetic_step, ranking
+from epo_jax.ops.products import unit
 from epo_jax.ops.randomness import split_keys
 from epo_jax.policy import Policy
-from epo_jax.rollout import Window, collect
+from epo_jax.rollout import Slots, Window, collect
 
 
 def step(plan: Plan, state: State) -> tuple[State, Metrics]:
-    """Collect, score fitness, estimate advantages, learn, evolve."""
-    key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.generation)
-    shared_key, play_key, start_key, learn_key = split_keys(key, 1, 3, plan.axis)
-    policy, learner = state.policy, state.learner
+    """Collect, add intrinsic reward, score fitness, estimate advantages, learn, evolve."""
+    config, policy, generation = plan.config, state.policy, state.generation
+    key = jax.random.fold_in(jax.random.wrap_key_data(state.key), generation)
+    keys = split_keys(key, 3, 4, plan.axis)
+    lend_key, evolve_key, finish_key, play_key, read_key, start_key, learn_key = keys
 
-    slots, window = collect(policy, state.slots, play_key, plan.config.rollout_length)
+    slots, window = collect(policy, state.slots, play_key, config.rollout_length)
+    batch = Batch(window, memories(state.slots))
+    learner, slots, batch = hooks.read(plan, policy, state.learner, slots, batch, read_key)
     scores, slots, scored = score(plan, state.scores, slots, window, start_key)
-    batch = estimate(plan, learner.valuing(policy), window)
-    policy, learner, losses = learn(plan, policy, learner, batch, learn_key, state.generation)
+    batch = lend(config, policy, batch, lend_key)
+    batch, critic_memory = estimate(plan, by_column(config, learner.valuing(policy)), batch)
+    policy, learner, losses = learn(plan, policy, learner, batch, learn_key, generation)
     policy = observe(plan, policy, window)
-    policy, evolved = evolve(plan, policy, scores, scored, shared_key)
+    policy, evolved = evolve(plan, policy, scores, scored, generation, evolve_key)
+    policy, learner = hooks.finish(plan, policy, learner, slots, evolved, generation, finish_key)
 
-    scores = after_selection(scores, evolved)
-    state = State(state.key, state.generation + 1, policy, learner, scores, slots)
+    state = keep_best(state, scores).replace(
+        generation=generation + 1,
+        policy=policy,
+        learner=learner,
+        scores=after_selection(scores, evolved),
+        slots=slots.replace(carried={**(slots.carried or {}), "critic": critic_memory}),
+    )
+    seen, learnt = (
+        (window.next_observation, slots.observation),
+        trainable(plan, policy, learner.addons),
+    )
     return state, losses | {
         "episode_return": scores.episode_return,
         "fitness": scores.fitness,
         "gene_spread": gene_spread(policy.genes),
         "evolved": evolved,
+        "fault": fault((window.observation[0], seen), window.reward, (losses, learnt), plan.axis),
     }
+
+
+def memories(slots: Slots) -> dict[str, Array]:
+    """The recurrent networks' states, with an axis of one for time."""
+    states = {"actor": slots.memory, "critic": (slots.carried or {})["critic"]}
+    return {role: state[None] for role, state in states.items() if state is not None}
 
 
 def observe(plan: Plan, policy: Policy, window: Window) -> Policy:
@@ -47,20 +72,34 @@ def observe(plan: Plan, policy: Policy, window: Window) -> Policy:
 
 
 def evolve(
-    plan: Plan, policy: Policy, scores: Scores, scored: Array, key: Array
+    plan: Plan, policy: Policy, scores: Scores, scored: Array, generation: Array, key: Array
 ) -> tuple[Policy, Array]:
     """Select, if fitness has just been `scored`. Every device does so alike, from the same key."""
-    evolution, selected = plan.config.evolution, jnp.array(False)
-    if policy.genes is None:
+    config, genes, selected = plan.config, policy.genes, jnp.array(False)
+    if genes is None or config.sampled_latents:
         return policy, selected
-    genes = policy.genes
-    if evolution is not None:
-        bred, triggered = genetic_step(key, genes, scores.fitness, evolution)
+    if (evolution := config.evolution) is not None:
+        done, period = generation + 1, evolution.migrate_every
+        migration = done // period > (done - scores.age) // period
+        bred, triggered = genetic_step(key, genes, scores.fitness, evolution, migration)
         selected = scored & triggered & (scores.age >= evolution.every)
-        genes = jnp.where(selected, bred, genes)
-    return policy.replace(genes=genes, fittest=ranking(scores.fitness)[-1]), selected
+        changed = selected & (bred != genes).any(axis=1)
+        if config.master:
+            changed = changed.at[0].set(False)
+        genes = jnp.where(changed[:, None], unit(bred) if config.unit_genes else bred, genes)
+    if not config.master:
+        fittest = jnp.where(scored, ranking(scores.fitness)[-1], policy.fittest)
+        policy = policy.replace(fittest=fittest.astype(jnp.int32))
+    return policy.replace(genes=genes), selected
+
+
+def keep_best(state: State, scores: Scores) -> State:
+    """Remember the policy that has just played, if its return is the highest so far."""
+    played, kept = (state.policy, scores.episode_return), (state.best_policy, state.best_return)
+    policy, best = jax.lax.cond(played[1] >= kept[1], lambda: played, lambda: kept)
+    return state.replace(best_policy=policy, best_return=best)
 
 
 def gene_spread(genes: Array | None) -> Array:
     """The deviation between genes, as a root mean square over their coordinates."""
-    return jnp.zeros(()) if genes is None else jnp.sqrt(genes.var(axis=0).mean())
+    return jnp.zeros((), jnp.float32) if genes is None else jnp.sqrt(genes.var(axis=0).mean())

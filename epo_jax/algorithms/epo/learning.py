@@ -1,114 +1,150 @@
 """Epochs of minibatch gradient steps on one generation's batch."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import struct
 from jax import Array
 
-from epo_jax.algorithms.epo.optimizers import moving_average, optimizer
-from epo_jax.algorithms.epo.plan import Plan
+from epo_jax.addons.hooks import Own
+from epo_jax.algorithms.common import Metrics
+from epo_jax.algorithms.epo.losses import loss, scaled_advantages
+from epo_jax.algorithms.epo.optimizers import adapted, moving_average, optimizer, scheduled
+from epo_jax.algorithms.epo.plan import Plan, is_recurrent
 from epo_jax.algorithms.epo.targets import Batch
-from epo_jax.ops.policy_losses import POLICY_LOSSES, normalize_advantages
 from epo_jax.ops.pooling import pooled_mean
+from epo_jax.ops.products import unit
 from epo_jax.ops.randomness import partitions
 from epo_jax.ops.values import ValueRange
 from epo_jax.policy import Policy
 
-Metrics = dict[str, Array]
+Parts = dict[str, Any]
+"""Weights or their gradients, under the name of the part whose optimiser they belong to."""
 
 
 class Learner(struct.PyTreeNode):
     """What learning remembers, besides the policy."""
 
-    optimizer_states: dict[str, Any]
-    average_critic: tuple[Any, ValueRange] | None  # weights mean nothing without their range
+    optimizer_states: Parts
+    addons: dict[str, Own]
+    average_critic: tuple[Parts, ValueRange] | None  # weights mean nothing without their range
     updates: Array
+    pace: Array  # the factor on all step sizes
 
     @classmethod
-    def start(cls, plan: Plan, policy: Policy) -> "Learner":
-        states = {name: optimizer(plan, 0).init(part) for name, part in policy.params.items()}
+    def start(cls, plan: Plan, policy: Policy, addons: dict[str, Own]) -> "Learner":
+        parts = trainable(plan, policy, addons)
+        states = {name: optimizer(plan.config, name).init(part) for name, part in parts.items()}
         average = None if plan.config.critic_ema is None else _critic_of(policy)
-        return cls(states, average, jnp.zeros((), jnp.int32))
+        return cls(states, addons, average, jnp.zeros((), jnp.int32), jnp.ones((), jnp.float32))
 
     def valuing(self, policy: Policy) -> Policy:
         """The policy with the critic that values rollouts: the averaged one, if there is one."""
         if self.average_critic is None:
             return policy
-        critic, value_range = self.average_critic
-        return policy.replace(params=policy.params | {"critic": critic}, value_range=value_range)
+        parts, value_range = self.average_critic
+        return policy.replace(params=policy.params | parts, value_range=value_range)
 
 
-def loss(plan: Plan, policy: Policy, minibatch: Batch) -> tuple[Array, Metrics]:
+def trainable(plan: Plan, policy: Policy, addons: dict[str, Own]) -> Parts:
     config = plan.config
-    # In hundredths of the value range, so that no constant below depends on the reward's scale.
-    advantages = minibatch.advantage / policy.value_range.width * 100
-    if config.normalize_advantages:
-        advantages = normalize_advantages(advantages, plan.axis)
-
-    distribution = policy.distribution(minibatch.observation)
-    log_ratio = distribution.log_prob(minibatch.action) - minibatch.log_prob
-    policy_loss = POLICY_LOSSES[config.policy_loss](log_ratio, advantages, config.clip).mean()
-    entropy = distribution.entropy().mean()
-
-    outputs = policy.critic_outputs(minibatch.observation)
-    value_loss = policy.value_range.loss(outputs, minibatch.target).mean()
-
-    return policy_loss - config.entropy_weight * entropy + value_loss, {
-        "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": entropy,
-        "kl": (jnp.expm1(log_ratio) - log_ratio).mean(),
-    }
+    frozen = policy.encoders.values() if config.freeze_encoder else ()
+    parts = {name: part for name, part in policy.params.items() if name not in frozen}
+    parts |= {name: own.params for name, own in addons.items() if own.params is not None}
+    return parts | ({"genes": policy.genes} if config.gene_learning else {})
 
 
-def gradients(plan: Plan, policy: Policy, minibatch: Batch) -> tuple[dict[str, Any], Metrics]:
-    """The gradient over all devices' shares of a minibatch, and this device's metrics."""
+def with_parts(
+    policy: Policy, addons: dict[str, Own], parts: Parts
+) -> tuple[Policy, dict[str, Own]]:
+    """The inverse of `trainable`."""
+    params = {name: parts.get(name, part) for name, part in policy.params.items()}
+    addons = {name: own._replace(params=parts.get(name)) for name, own in addons.items()}
+    return policy.replace(params=params, genes=parts.get("genes", policy.genes)), addons
 
-    def loss_of(params: dict[str, Any]) -> tuple[Array, Metrics]:
-        return loss(plan, policy.replace(params=params), minibatch)
 
-    grads, metrics = jax.grad(loss_of, has_aux=True)(policy.params)
-    return pooled_mean(grads, plan.axis), metrics
+def gradients(
+    plan: Plan, policy: Policy, addons: dict[str, Own], *data: Any
+) -> tuple[Parts, Metrics]:
+    """The gradient of `loss` and its metrics, over all devices' shares of a minibatch."""
+
+    def loss_of(parts: Parts) -> tuple[Array, Metrics]:
+        return loss(plan, *with_parts(policy, addons, parts), *data)
+
+    return pooled_mean(jax.grad(loss_of, has_aux=True)(trainable(plan, policy, addons)), plan.axis)
 
 
 def minibatch_indices(plan: Plan, key: Array) -> Array:
-    """[epochs × minibatches, samples]: places among one gene's time × environments steps."""
-    steps = plan.config.rollout_length * plan.envs
-    return jnp.concatenate(partitions(key, steps, plan.minibatches, plan.config.epochs))
+    """[epochs × minibatches, samples]: places among one gene's steps, or among its sequences."""
+    count = plan.envs * (1 if is_recurrent(plan.config) else plan.config.rollout_length)
+    return jnp.concatenate(partitions(key, count, plan.minibatches, plan.config.epochs))
 
 
 def learn(
     plan: Plan, policy: Policy, learner: Learner, batch: Batch, key: Array, generation: Array
 ) -> tuple[Policy, Learner, Metrics]:
     """Every minibatch holds equally many samples of each gene, grouped by gene."""
+    config = plan.config
     policy = policy.replace(value_range=policy.value_range.cover(batch.target, plan.axis))
-    adamw = optimizer(plan, generation)
-    rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
+    addons = learner.addons
 
-    def update(carry: tuple[Any, Learner], places: Array) -> tuple[tuple[Any, Learner], Metrics]:
-        params, learner = carry
-        minibatch = jax.tree.map(lambda x: x[places], rows)
-        grads, metrics = gradients(plan, policy.replace(params=params), minibatch)
+    def update(
+        carry: tuple[Parts, Learner, Array], drawn: tuple[Array, ...]
+    ) -> tuple[Any, Metrics]:
+        parts, learner, kl = carry
+        index, places, advantages = drawn
+        minibatch = jax.tree.map(functools.partial(take, places), batch)
+        data = minibatch, advantages, jax.random.fold_in(key, index)
+        grads, metrics = gradients(plan, *with_parts(policy, addons, parts), *data)
+        parts, learner = _descend(plan, parts, grads, learner)
+        if config.critic_ema is not None:
+            current = _critic_of(with_parts(policy, addons, parts)[0])
+            average = moving_average(
+                learner.average_critic, current, learner.updates, config.critic_ema
+            )
+            learner = learner.replace(average_critic=average)
+        if config.schedule == "kl":
+            kl, last = kl + metrics["kl"] / plan.minibatches, (index + 1) % plan.minibatches == 0
+            pace = jnp.where(last, adapted(config, learner.pace, kl), learner.pace)
+            learner, kl = learner.replace(pace=pace), jnp.where(last, 0.0, kl)
+        return (parts, learner.replace(updates=learner.updates + 1), kl), metrics
 
-        params, states = dict(params), dict(learner.optimizer_states)
-        for name in params:
-            change, states[name] = adamw.update(grads[name], states[name], params[name])
-            params[name] = optax.apply_updates(params[name], change)
+    def take(places: Array, x: Array) -> Array:
+        if is_recurrent(config):
+            return x[:, places]
+        return x.reshape(len(x) * plan.envs, -1)[places].reshape(len(places), *x.shape[2:])
 
-        average = learner.average_critic
-        if plan.config.critic_ema is not None:
-            current = _critic_of(policy.replace(params=params))
-            average = moving_average(average, current, learner.updates, plan.config.critic_ema)
-        return (params, Learner(states, average, learner.updates + 1)), metrics
+    indices = minibatch_indices(plan, key)
+    # For all minibatches at once, so that devices meet only once in each gradient step.
+    advantages = jax.vmap(
+        lambda places: scaled_advantages(plan, policy, take(places, batch.advantage))
+    )(indices)
+    learner = learner.replace(addons={}, pace=scheduled(plan, generation, learner.pace))
+    start = trainable(plan, policy, addons), learner, jnp.zeros((), jnp.float32)
+    drawn = jnp.arange(len(indices)), indices, advantages
+    (parts, learner, _), metrics = jax.lax.scan(update, start, drawn)
 
-    start = policy.params, learner
-    (params, learner), metrics = jax.lax.scan(update, start, minibatch_indices(plan, key))
-    metrics = pooled_mean(jax.tree.map(jnp.mean, metrics), plan.axis)
-    return policy.replace(params=params), learner, metrics
+    if config.unit_genes and config.gene_learning:
+        parts["genes"] = unit(parts["genes"])
+    policy, addons = with_parts(policy, addons, parts)
+    metrics = jax.tree.map(jnp.mean, metrics) | {
+        "learning_rate": learner.pace * config.learning_rate
+    }
+    return policy, learner.replace(addons=addons), metrics
 
 
-def _critic_of(policy: Policy) -> tuple[Any, ValueRange]:
-    return policy.params["critic"], policy.value_range
+def _descend(plan: Plan, parts: Parts, grads: Parts, learner: Learner) -> tuple[Parts, Learner]:
+    parts, states = dict(parts), dict(learner.optimizer_states)
+    for name, weights in parts.items():
+        change, states[name] = optimizer(plan.config, name).update(
+            grads[name], states[name], weights
+        )
+        parts[name] = jax.tree.map(lambda w, d: w + learner.pace * d, weights, change)
+    return parts, learner.replace(optimizer_states=states)
+
+
+def _critic_of(policy: Policy) -> tuple[Parts, ValueRange]:
+    names = ["critic", *([policy.encoders["critic"]] if "critic" in policy.encoders else [])]
+    return {name: policy.params[name] for name in names}, policy.value_range

@@ -2,53 +2,45 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array
 
+from epo_jax.algorithms.common import BasePlan, bare, check_fit
 from epo_jax.algorithms.epo.config import Config
-from epo_jax.envs import Environment
-from epo_jax.envs.spaces import Continuous
-from epo_jax.settings import ConfigError, is_tracer
-
-DEVICE_AXIS = "devices"
+from epo_jax.settings import ConfigError
 
 
-class Plan(struct.PyTreeNode):
-    """What a generation needs besides its state. Runs with equal static parts share a program."""
-
+class Plan(BasePlan):
     config: Config
-    env: Environment
-    generations: Array
-    devices: int = struct.field(pytree_node=False)
     envs: int = struct.field(pytree_node=False)  # of one gene on one device
     minibatches: int = struct.field(pytree_node=False)
 
     @property
-    def axis(self) -> str | None:
-        return DEVICE_AXIS if self.devices > 1 else None
-
-    @property
     def steps_per_generation(self) -> int:
-        return self.devices * self.config.num_genes * self.envs * self.config.rollout_length
+        return self.devices * self.config.pool_size * self.envs * self.config.rollout_length
 
 
 def make_plan(config: Config, devices: int, memory: int) -> Plan:
     """`memory` is in bytes, for each device."""
     envs = _envs_per_gene(config, devices)
     minibatches = _minibatches(config, envs)
+    _check_pool(config, envs * devices)
     env = config.make_env()
-    _check_head(config, env)
-    # Without these fields a longer run, or another spelling of its sizes, compiles nothing.
-    bare = dataclasses.replace(
-        config, env=None, env_kwargs=None, env_params=None,
-        total_steps=1, num_envs=None, minibatches=None,
-    )  # fmt: skip
-    bare = jax.tree_util.tree_map_with_path(_scalar, bare)
-    plan = Plan(bare, env, np.int32(0), devices, envs, minibatches)
+    networks = {"actor": config.actor, "critic": config.critic}
+    check_fit(config, env, networks)
+    for addon in config.addons.values():
+        addon.check(env, config.num_genes > 1 or config.sampled_latents)
+    for role, network in networks.items():
+        usual = "film" if network.torso == "lime" and not config.sampled_latents else "add"
+        networks[role] = dataclasses.replace(network, conditioning=network.conditioning or usual)
+    # Without the sizes a longer run, or another spelling of them, compiles nothing.
+    resolved = bare(config, total_steps=1, num_envs=None, minibatches=None, **networks)
+    plan = Plan(resolved, env, np.int32(0), devices, envs, minibatches)  # type: ignore[arg-type]
     _check_memory(plan, memory)
     generations = max(1, config.total_steps // plan.steps_per_generation)
     if generations > (most := np.iinfo(np.int32).max):
@@ -63,47 +55,67 @@ def largest_divisor(number: int, limit: int) -> int:
     return next(size for size in range(max(1, min(limit, number)), 0, -1) if number % size == 0)
 
 
-def _scalar(path: tuple, value: Array) -> Array | np.float32:
-    if np.ndim(value):
-        name = jax.tree_util.keystr(path).lstrip(".")
-        raise ConfigError(
-            f"{name} has shape {value.shape}, but must be one number. For a sweep, call train "
-            "under jax.vmap."
-        )
-    return jnp.asarray(value, jnp.float32) if is_tracer(value) else np.float32(value)
+def is_recurrent(config: Config) -> bool:
+    return bool(config.actor.memory or config.critic.memory)
 
 
 def _envs_per_gene(config: Config, devices: int) -> int:
-    unit = config.num_genes * devices
+    unit = config.pool_size * devices
     envs = math.ceil((config.num_envs or 64) / unit)
     if config.num_envs not in (None, envs * unit):
         raise ConfigError(
             f"num_envs={config.num_envs} must be a multiple of {unit}: num_genes="
-            f"{config.num_genes} on each of {devices} device(s). num_envs={envs * unit} would work."
+            f"{config.pool_size} on each of {devices} device(s). num_envs={envs * unit} would work."
         )
     return envs
 
 
 def _minibatches(config: Config, envs: int) -> int:
-    steps = envs * config.rollout_length
-    minibatches = largest_divisor(steps, config.minibatches or 8)
+    count, things = (
+        (envs, "sequences") if is_recurrent(config) else (envs * config.rollout_length, "steps")
+    )
+    minibatches = largest_divisor(count, config.minibatches or 8)
     if config.minibatches not in (None, minibatches):
         raise ConfigError(
-            f"minibatches={config.minibatches} must divide the {steps} steps that one gene takes "
-            f"on one device in a generation. minibatches={minibatches} would work."
+            f"minibatches={config.minibatches} must divide the {count} {things} of one gene on one "
+            f"device in a generation. minibatches={minibatches} would work."
         )
     return minibatches
 
 
-def _check_head(config: Config, env: Environment) -> None:
-    if config.continuous_head != "beta" or not isinstance(env.actions, Continuous):
-        return
-    with jax.ensure_compile_time_eval():
-        if not is_tracer(env.actions) and not env.actions.bounded.all():
+def _check_pool(config: Config, envs: int) -> None:
+    genes, evolution = config.pool_size, config.evolution
+    islands = evolution.islands if evolution else 1
+    if genes == 1:
+        names = ["master", "gene_learning", "gene_initializer", "unit_genes", "fitness"]
+        for name in filter(lambda name: getattr(config, name), names):
             raise ConfigError(
-                "continuous_head='beta' needs bounded actions, and the environment's are not. "
-                "continuous_head='gaussian' would work."
+                f"{name} needs a pool of genes, and this run has none. num_genes=8 with "
+                "sampled_latents=False would work."
             )
+    if islands > 1 and (genes % islands or genes < 2 * islands):
+        raise ConfigError(
+            f"evolution.islands={islands} must divide the {genes} gene(s) into islands of at "
+            f"least 2. islands={largest_divisor(genes, min(islands, genes // 2))} would work."
+        )
+    if config.master and config.master.followers >= genes:
+        raise ConfigError(
+            f"master.followers={config.master.followers} must be fewer than num_genes={genes}. "
+            f"followers={genes - 1} would work."
+        )
+    shape, episodes = (genes, config.gene_size), envs * config.fitness_episodes
+    if draw := config.gene_initializer:
+        _check_shape("gene_initializer", lambda: draw(jax.random.key(0), shape), shape)
+    if fitness := config.fitness:
+        _check_shape("fitness", lambda: fitness(jnp.zeros((genes, episodes))), (genes,))
+    if evolution and (trigger := evolution.trigger):
+        _check_shape("evolution.trigger", lambda: trigger(jnp.zeros(genes // islands)), ())
+
+
+def _check_shape(name: str, call: Callable[[], Any], shape: tuple[int, ...]) -> None:
+    found = jax.eval_shape(call)
+    if getattr(found, "shape", None) != shape:
+        raise ConfigError(f"{name} must return an array of shape {shape}, but returns {found}.")
 
 
 def _check_memory(plan: Plan, memory: int) -> None:
@@ -111,9 +123,11 @@ def _check_memory(plan: Plan, memory: int) -> None:
     fixed, per_env = _bytes_needed(plan)
     if fixed + per_env * plan.envs <= memory:
         return
-    unit = config.num_genes * plan.devices
+    unit = config.pool_size * plan.devices
     # Fewer environments must still divide into the minibatches.
-    stride = plan.minibatches // math.gcd(plan.minibatches, config.rollout_length)
+    stride = plan.minibatches // math.gcd(
+        plan.minibatches, 1 if is_recurrent(config) else config.rollout_length
+    )
     fitting = int((memory - fixed) / per_env) // stride * stride
     if fitting > 0:
         remedy = f"num_envs={fitting * unit} or fewer would work."
@@ -138,8 +152,13 @@ def _bytes_needed(plan: Plan) -> tuple[float, float]:
         residual = network.torso == "lime"
         weights += network.width * (features + network.width * network.depth * (1 + 7 * residual))
         activations += network.width * network.depth * (10 if residual else 3)
+        activations += 12 * network.width * bool(network.memory) + 6 * features * bool(
+            network.encoder
+        )
     state = jax.eval_shape(lambda: env.reset(jax.random.key(0)))
     state_size = sum(leaf.size for leaf in jax.tree.leaves(state))
-    step_size = 3 * features + 2 * env.actions.size + 12 + activations / plan.minibatches
-    per_env = config.num_genes * (3 * state_size + config.rollout_length * step_size)
+    stored = jax.eval_shape(env.observations.features, state[1]).dtype.itemsize / 4
+    step_size = 3 * features * stored + 2 * env.actions.size + 12 + activations / plan.minibatches
+    columns = config.pool_size + (config.master.followers if config.master else 0)
+    per_env = columns * (3 * state_size + config.rollout_length * step_size)
     return 4 * 6 * weights, 4 * per_env  # float32; weights, gradients, moments and their copies

@@ -8,14 +8,13 @@ from jax import Array
 from epo_jax.algorithms.epo.fitness import Scores
 from epo_jax.algorithms.epo.learning import Learner
 from epo_jax.algorithms.epo.plan import Plan
-from epo_jax.envs.spaces import Discrete
-from epo_jax.networks import Actor, Critic
-from epo_jax.networks.layers import new_params
+from epo_jax.algorithms.starting import blank_policy, with_weights
+from epo_jax.networks import Critic
+from epo_jax.ops.products import unit
 from epo_jax.ops.randomness import noise, split_keys
-from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.values import ValueRange
 from epo_jax.policy import Policy
-from epo_jax.rollout import Slots, open_slots, start_keys
+from epo_jax.rollout import Slots, open_slots, start_keys, with_memory
 
 
 class State(struct.PyTreeNode):
@@ -24,55 +23,61 @@ class State(struct.PyTreeNode):
     key: Array  # the run's, as raw data; a generation folds its index into it
     generation: Array  # how many are done
     policy: Policy
+    best_policy: Policy  # the one that played the generation with the highest return
+    best_return: Array
     learner: Learner
     scores: Scores
     slots: Slots
 
 
-def init(plan: Plan, key: Array) -> State:
+def init(plan: Plan, key: Array, start: Policy | None = None) -> State:
     config = plan.config
-    run_key, policy_key, slot_key = split_keys(jax.random.wrap_key_data(key), 2, 1, plan.axis)
-    shape = plan.envs, config.num_genes
+    keys = split_keys(jax.random.wrap_key_data(key), 3 + len(config.addons), 1, plan.axis)
+    run_key, gene_key, weight_key, *addon_keys, slot_key = keys
+    shape = plan.envs, config.pool_size
     starts = start_keys(slot_key, shape, config.same_starts)
-    slots = open_slots(plan.env, starts)
-    policy = new_policy(plan, policy_key, slots.observation)
+    slots = open_slots(plan.env, starts, config.gene_size if config.sampled_latents else 0)
+    policy = with_weights(plan, _blank(plan, gene_key), weight_key, slots.observation, start)
+    if config.master:
+        policy = policy.replace(fittest=jnp.zeros_like(policy.fittest))
+
+    slots, addons = with_memory(slots, policy), {}
+    carried = {
+        **(slots.carried or {}),
+        "returns": jnp.zeros((*shape, config.fitness_episodes), jnp.float32),
+    }
+    for (name, addon), addon_key in zip(config.addons.items(), addon_keys, strict=True):
+        addons[name], carried[name] = addon.start(addon_key, policy, slots)
     return State(
         key=jax.random.key_data(run_key),
         generation=jnp.zeros((), jnp.int32),
         policy=policy,
-        learner=Learner.start(plan, policy),
-        scores=Scores.empty(config.num_genes),
-        slots=slots,
+        best_policy=policy,
+        best_return=jnp.float32(-jnp.inf),
+        learner=Learner.start(plan, policy, addons),
+        scores=Scores.empty(config.pool_size),
+        slots=slots.replace(carried=carried),
     )
 
 
-def new_policy(plan: Plan, key: Array, observations: Array) -> Policy:
-    """An untrained policy. `observations` are a first sample, [samples, genes, features]."""
-    config, env = plan.config, plan.env
-    gene_key, actor_key, critic_key = jax.random.split(key, 3)
-    genes = None
-    if config.num_genes > 1:
-        genes = noise(jax.random.normal, gene_key, (config.num_genes, config.gene_size))
-    moments = None
-    if config.normalize_observations:
-        moments = RunningMoments.guess(observations, plan.axis)
-    discrete = isinstance(env.actions, Discrete)
-    head = "categorical" if discrete else config.continuous_head
-    actor = Actor(config.actor, head, env.actions.size)
-    critic = Critic(config.critic, config.value_bins if config.value_loss == "hl_gauss" else 1)
+def _blank(plan: Plan, key: Array) -> Policy:
+    """The policy with its genes and its critic's shape, but no weights."""
+    config = plan.config
+    shape, genes = (config.pool_size, config.gene_size), None
+    if config.sampled_latents:
+        genes = jnp.zeros(shape, jnp.float32)  # their mean, which acts unless another is given
+    elif config.num_genes > 1:
+        draw = config.gene_initializer
+        genes = (
+            draw(key, shape).astype(jnp.float32) if draw else noise(jax.random.normal, key, shape)
+        )
+        genes = unit(genes) if config.unit_genes else genes
     low, high = jnp.array(config.value_range or (0, 0), jnp.float32)
-    return Policy(
-        params={
-            "actor": new_params(actor, actor_key, observations, genes),
-            "critic": new_params(critic, critic_key, observations, genes),
-        },
+    return blank_policy(config, plan.env, own_noise=config.master is not None).replace(
         genes=genes,
-        fittest=jnp.zeros((), jnp.int32),
-        observation_moments=moments,
-        observation_clip=jnp.asarray(config.observation_clip),
+        critic=Critic(config.critic, config.value_bins if config.value_loss == "hl_gauss" else 1),
         value_range=ValueRange(low, high, fixed=config.value_range is not None),
         temperature=jnp.asarray(config.temperature),
-        env=env,
-        actor=actor,
-        critic=critic,
+        share_encoder=config.share_encoder,
+        sampled_latents=config.sampled_latents,
     )

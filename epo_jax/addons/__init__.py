@@ -1,0 +1,10 @@
+"""Optional parts of EPO. Each is a config class that fills in some of `AddOn`'s hooks."""
+
+from epo_jax.addons.augment import Augment
+from epo_jax.addons.curiosity import Curiosity
+from epo_jax.addons.diversity import Diversity
+from epo_jax.addons.hooks import AddOn
+from epo_jax.addons.plasticity import ShrinkAndPerturb
+from epo_jax.addons.spr import SPR
+
+__all__ = ["SPR", "AddOn", "Augment", "Curiosity", "Diversity", "ShrinkAndPerturb"]

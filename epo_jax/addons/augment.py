@@ -1,0 +1,66 @@
+"""Augmented pictures for learning. Acting sees the real ones."""
+
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from epo_jax.addons.hooks import AddOn
+from epo_jax.envs import Environment
+from epo_jax.ops import images
+from epo_jax.ops.randomness import noise
+from epo_jax.policy import Policy
+from epo_jax.settings import ConfigError, Count
+
+Kind = Literal[
+    "cutout", "color_cutout", "crop", "horizontal_crop", "grayscale", "flip", "rotate",
+    "random_convolution", "color_jitter",
+]  # fmt: skip
+
+_COLORED = {"color_cutout", "grayscale", "random_convolution", "color_jitter"}
+
+
+class Augment(AddOn):
+    """RAD: every picture in a minibatch is changed at random, and a sequence's all alike."""
+
+    kinds: tuple[Kind, ...] = ("crop",)
+    """The augmentations to apply. Cutouts go first, whatever their place here."""
+    reach: Count | None = None
+    """The most pixels that a crop shifts by. None is a twentieth of the shorter side."""
+
+    def check(self, env: Environment, latents: bool) -> None:
+        image = env.observations.image
+        if image is None:
+            raise ConfigError("augment needs observations that are one picture. Use augment=None.")
+        for kind in self.kinds:
+            if kind in _COLORED and image[2] % 3:
+                need = "RGB frames"
+            elif kind == "rotate" and image[0] != image[1]:
+                need = "a square"
+            else:
+                continue
+            raise ConfigError(
+                f"augment.kinds has {kind!r}, which needs {need}, but pictures have the shape "
+                f"{image}. 'crop', 'cutout' or 'flip' would work."
+            )
+
+    def change(self, policy: Policy, observations: Array, key: Array) -> Array:
+        space = policy.env.observations
+        image, scale = space.image, space.parts[0].scale
+        assert image is not None
+        kinds = [kind for kind in images.DRAWS if kind in self.kinds]
+        counts = [images.DRAWS[kind] for kind in kinds]
+        reach = self.reach or math.ceil(min(image[:2]) / 20)
+
+        def augment(picture: Array, draws: Array) -> Array:
+            for kind, own in zip(kinds, jax.lax.split(draws, counts), strict=True):
+                picture = getattr(images, kind)(picture, own, *[reach] * kind.endswith("crop"))
+            return picture
+
+        count = math.prod(observations.shape[-3:-1])  # any axis before these is time
+        pictures = observations.reshape(-1, count, *image).astype(jnp.float32) / scale
+        draws = noise(jax.random.uniform, key, (count, sum(counts)))
+        changed = jax.vmap(jax.vmap(augment), (0, None))(pictures, draws)
+        return scale * changed.reshape(observations.shape)

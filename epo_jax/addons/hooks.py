@@ -1,0 +1,74 @@
+"""The hooks through which an add-on joins a generation. Each does nothing until overridden."""
+
+from typing import Any, ClassVar, NamedTuple
+
+from jax import Array
+
+from epo_jax.envs import Environment
+from epo_jax.policy import Policy
+from epo_jax.rollout import Slots, Window
+from epo_jax.settings import NonNegative, Settings
+
+
+class Own(NamedTuple):
+    """An add-on's state, alike on all devices."""
+
+    params: Any = None  # learnt by an optimiser of their own
+    kept: Any = None
+
+
+class Reading(NamedTuple):
+    """What an add-on makes of a window."""
+
+    own: Own
+    carried: Any = None  # for the next window, as [environments, genes, ...]
+    bonus: Array | None = None  # added to the reward for learning, but not for fitness
+    notes: Any = None  # for its loss, as [time, environments, genes, ...]
+
+
+class AddOn(Settings):
+    restarts: ClassVar[bool] = False
+    """Whether it starts afresh, with its optimiser, after every selection."""
+
+    def check(self, env: Environment, latents: bool) -> None:
+        """Raise a `ConfigError` if it cannot work here. `latents`: whether there are genes."""
+
+    def start(self, key: Array, policy: Policy, slots: Slots) -> tuple[Own, Any]:
+        """Its first state, and what it first carries for each slot."""
+        return Own(), None
+
+    def read(
+        self, own: Own, carried: Any, policy: Policy, window: Window, key: Array, axis: str | None
+    ) -> Reading:
+        """Look at a new window, before advantages are estimated."""
+        return Reading(own, carried)
+
+    def change(self, policy: Policy, observations: Array, key: Array) -> Array:
+        """A minibatch's observations, as the actor and critic should learn from them."""
+        return observations
+
+    def losses(
+        self, own: Own, policy: Policy, steps: Window, notes: Any, hidden: Array, axis: str | None
+    ) -> dict[str, Array]:
+        """Terms to add to a minibatch's loss, by metric name. `hidden` is the actor's."""
+        return {}
+
+    def disturb(self, weights: Any, generation: Array, key: Array) -> Any:
+        """One network's weights at the end of a generation."""
+        return weights
+
+    def finish(self, own: Own, policy: Policy) -> Own:
+        """Its state at the end of a generation."""
+        return own
+
+
+class Learning(AddOn):
+    """An add-on with parameters."""
+
+    clipped: ClassVar[bool] = True
+    """Whether `max_grad_norm` bounds its gradient."""
+
+    learning_rate: NonNegative = 3e-4
+    """The step size of its own optimiser."""
+    weight_decay: NonNegative = 0.01
+    """The weight decay of its own optimiser."""

@@ -1,0 +1,77 @@
+"""Reading declared spaces. gymnax and Gymnasium give theirs the same names and attributes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from epo_jax.envs.spaces import Actions, Continuous, Discrete, MultiDiscrete, Observations, Part
+from epo_jax.settings import ConfigError, is_tracer
+
+
+def observations_of(space: Any, example: Any) -> Observations:
+    """Shapes come from a real observation, since declared ones are not always right."""
+    return Observations(tuple(_parts(space, example, ())))
+
+
+def actions_of(space: Any) -> Actions:
+    if _is(space, "Discrete"):
+        return Discrete(int(space.n), int(getattr(space, "start", 0)))
+    if _is(space, "Box") and np.issubdtype(space.dtype, np.floating):
+        shape = tuple(map(int, np.atleast_1d(space.shape)))
+        low, high = (jnp.asarray(bound, jnp.float32) for bound in (space.low, space.high))
+        return Continuous(low, high, shape)
+    ranges, structure = jax.tree.flatten(_ranges(space))
+    choices, firsts = np.concatenate([x.reshape(2, -1) for x in ranges], axis=1).tolist()
+    shapes = tuple(x.shape[1:] for x in ranges)
+    return MultiDiscrete(tuple(choices), tuple(firsts), shapes, structure)
+
+
+def _is(space: Any, name: str) -> bool:
+    return any(kind.__name__ == name for kind in type(space).__mro__)
+
+
+def _ranges(space: Any) -> Any:
+    """For each array of a discrete action: its numbers of choices, stacked on its first values."""
+    if _is(space, "Tuple"):
+        return tuple(map(_ranges, space.spaces))
+    if _is(space, "Dict"):
+        return {name: _ranges(part) for name, part in space.spaces.items()}
+    if _is(space, "MultiBinary"):
+        choices = np.full(space.shape, 2)
+    elif _is(space, "Discrete") or _is(space, "MultiDiscrete"):
+        choices = space.n if _is(space, "Discrete") else space.nvec
+    else:
+        raise ConfigError(
+            f"env has {space!r} in its action space. One float Box would work, and so would "
+            "Discrete, MultiDiscrete or a Tuple of those two."
+        )
+    return np.stack(np.broadcast_arrays(choices, getattr(space, "start", 0))).astype(int)
+
+
+def _parts(space: Any, example: Any, path: tuple[Any, ...]) -> Iterator[Part]:
+    if _is(space, "Dict") or _is(space, "Tuple"):
+        keys = space.spaces if isinstance(space.spaces, Mapping) else range(len(space.spaces))
+        for key in keys:
+            yield from _parts(space.spaces[key], example[key], (*path, key))
+    elif not isinstance(example, jax.ShapeDtypeStruct):
+        raise ConfigError(
+            f"env gives a {type(example).__name__} where its observation_space has a "
+            f"{type(space).__name__}. A Dict or Tuple space that matches it would work."
+        )
+    elif _is(space, "Discrete") and not getattr(space, "start", 0):
+        yield Part(path, example.shape, categories=int(space.n))
+    else:
+        yield Part(path, example.shape, scale=_scale(space, example))
+
+
+def _scale(space: Any, example: jax.ShapeDtypeStruct) -> float:
+    bounds = getattr(space, "low", 0), getattr(space, "high", 1)
+    if len(example.shape) < 2 or is_tracer(bounds):  # only pictures are scaled
+        return 1.0
+    largest = max(float(np.abs(np.asarray(bound, float)).max()) for bound in bounds)
+    if 0 < largest < 1e30:
+        return largest
+    return 255.0 if example.dtype == np.uint8 else 1.0
