@@ -6,8 +6,14 @@ from epo_jax.algorithms.es.config import Episode, ESConfig
 from epo_jax.networks import Network
 from epo_jax.ops.genetics import Evolution, Firefly, PowerLaw
 from epo_jax.policy import Policy
+from epo_jax.presets import preset
 from epo_jax.run.evaluate import evaluate
-from epo_jax.run.train import Result, build, train
+from epo_jax.run.exporting import export
+from epo_jax.run.importing import import_torch
+from epo_jax.run.loop import NonFiniteError
+from epo_jax.run.plots import plot
+from epo_jax.run.rendering import render
+from epo_jax.run.train import Result, build, load, train
 from epo_jax.settings import ConfigError
 
 __all__ = [
@@ -24,11 +30,18 @@ __all__ = [
     "GeneLearning",
     "Master",
     "Network",
+    "NonFiniteError",
     "Policy",
     "PowerLaw",
     "Result",
     "ShrinkAndPerturb",
     "build",
     "evaluate",
+    "export",
+    "import_torch",
+    "load",
+    "plot",
+    "preset",
+    "render",
     "train",
 ]

@@ -1,5 +1,9 @@
+import jax
 import numpy as np
 import torch
+
+from epo_jax.algorithms.epo.plan import make_plan
+from epo_jax.algorithms.epo.state import init
 
 
 def randomize(module):
@@ -15,7 +19,11 @@ def weights(module):
 
 
 def gradients(module):
-    return {name: value.grad.numpy() for name, value in module.named_parameters()}
+    return {
+        name: value.grad.numpy()
+        for name, value in module.named_parameters()
+        if value.grad is not None
+    }
 
 
 def tensor(array, grad=False):
@@ -24,3 +32,30 @@ def tensor(array, grad=False):
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def policy_of(config):
+    """The plan, and the untrained policy that `train` would start from."""
+    plan = make_plan(config, devices=1, memory=2**32)
+    return plan, jax.jit(lambda: init(plan, np.zeros(2, np.uint32)).policy)()
+
+
+def jitter(tree, size=0.3):
+    """Our own parameters, each moved at random. Bare shapes count as zeros."""
+    rng = np.random.default_rng(1)
+    return jax.tree.map(
+        lambda x: np.float32((x if hasattr(x, "sum") else 0) + size * rng.normal(size=x.shape)),
+        tree,
+    )
+
+
+def as_tensors(tree):
+    return jax.tree.map(lambda x: tensor(x, grad=True), tree)
+
+
+def grads_of(tensors):
+    return jax.tree.map(lambda x: x.grad, tensors)
+
+
+def torch_dense(params, x):
+    return x @ params["kernel"] + params.get("bias", 0)

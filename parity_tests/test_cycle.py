@@ -9,7 +9,10 @@ import pytest
 import torch
 from evolutionary_policy_optimization import epo
 
-from epo_jax import Config, Network
+from epo_jax import SPR, Config, Diversity, GeneLearning, Network
+from epo_jax.addons.hooks import Own
+from epo_jax.addons.spr import followed
+from epo_jax.algorithms.epo import hooks
 from epo_jax.algorithms.epo import state as states
 from epo_jax.algorithms.epo.learning import Learner, learn, minibatch_indices
 from epo_jax.algorithms.epo.plan import make_plan
@@ -17,6 +20,7 @@ from epo_jax.algorithms.epo.targets import Batch, estimate
 from epo_jax.networks import from_torch
 from epo_jax.rollout import collect
 from parity_tests.helpers import randomize, tensor, weights
+from parity_tests.layouts import discriminator_params, predictor_params
 
 SHARED = {
     "actor": Network(torso="lime", width=24, depth=2),
@@ -42,6 +46,19 @@ CONFIGS = {
         value_loss="mse",
         value_range=(-1, 1),
         weight_decay=0.1,
+        critic_weight_decay=0.3,
+        critic_learning_rate=2e-4,
+        value_clip="classic",
+        **SHARED,
+    ),
+    "add-ons": Config(
+        env="CartPole-v1",
+        value_range=(0, 100),
+        value_bins=50,
+        diversity=Diversity(width=24),
+        spr=SPR(weight=0.7, decay=0.5),
+        gene_learning=GeneLearning(learning_rate=1e-3, spread_weight=30),
+        unit_genes=True,
         **SHARED,
     ),
 }
@@ -65,18 +82,43 @@ def torch_agent(config, env):
                 "min_value": low, "max_value": high, "num_bins": config.value_bins
             },
         },
-        latent_gene_pool_kwargs={"frac_natural_selected": 0.75, "frac_tournaments": 0.9},
+        latent_gene_pool_kwargs={
+            "frac_natural_selected": 0.75, "frac_tournaments": 0.9,
+            "frozen_latents": not config.gene_learning, "l2norm_latent": config.unit_genes,
+        },
+        use_diversity_discr=bool(config.diversity),
+        diversity_discr_kwargs={"dim": 24, "depth": 2},
+        use_hidden_spr=bool(config.spr),
+        hidden_spr_weight=0.7,
+        hidden_spr_ema_update=0.5,
+        latent_lr=1e-3,
+        diversity_aux_loss_weight=30 * 16 / 6,  # it averages 6 pairs over 4 × 4 entries
+        clip_value=bool(config.value_clip),
+        use_improved_critic_loss=False,
+        critic_lr=config.critic_learning_rate or config.learning_rate,
         use_critic_ema=config.critic_ema is not None,
         use_spo=config.policy_loss == "spo",
         actor_weight_decay=config.weight_decay,
-        critic_weight_decay=config.weight_decay,
+        critic_weight_decay=config.critic_weight_decay or 0,
         batch_size=config.num_envs * config.rollout_length // config.minibatches,
         wrap_with_accelerate=False,
         quiet=True,
     )  # fmt: skip
     randomize(agent.actor)
     randomize(agent.critic)
+    if config.spr:
+        randomize(agent.diversity_discr)
+        agent.hidden_spr.sync_targets_(agent.actor)
     return agent
+
+
+def addon_params(agent):
+    if not agent.use_hidden_spr:
+        return {}
+    return {
+        "diversity": discriminator_params(weights(agent.diversity_discr)),
+        "spr": predictor_params(weights(agent.hidden_spr)),
+    }
 
 
 def our_params(agent):
@@ -125,18 +167,24 @@ def test_learning_cycle(name, agree):
     config, key = CONFIGS[name], jax.random.key(0)
     plan = make_plan(config, devices=1, memory=2**32)
     agent = torch_agent(config, plan.env)
-    before = our_params(agent)
+    before, addons_before = our_params(agent), addon_params(agent)
+    genes = weights(agent.latent_gene_pool)["latents"]
 
     @jax.jit
-    def cycle(params, genes):
+    def cycle(params, genes, addons):
         state = states.init(plan, jax.random.key_data(key))
         policy = state.policy.replace(params=params, genes=genes)
-        learner = Learner.start(plan, policy, {})
-        _, window = collect(policy, state.slots, key, config.rollout_length)
-        batch, _ = estimate(plan, learner.valuing(policy), Batch(window, {}))
-        return window, *learn(plan, policy, learner, batch, key, state.generation)[:2]
+        if addons:
+            spr = Own(addons["spr"], followed(addons["spr"], policy))
+            addons = {"diversity": Own(addons["diversity"], 0), "spr": spr}
+        learner = Learner.start(plan, policy, addons)
+        slots, window = collect(policy, state.slots, key, config.rollout_length)
+        learner, slots, batch = hooks.read(plan, policy, learner, slots, Batch(window, {}), key)
+        batch, _ = estimate(plan, learner.valuing(policy), batch)
+        policy, learner, _ = learn(plan, policy, learner, batch, key, state.generation)
+        return window, *hooks.finish(plan, policy, learner, slots, False, state.generation, key)
 
-    window, policy, learner = cycle(before, weights(agent.latent_gene_pool)["latents"])
+    window, policy, learner = cycle(before, genes, addons_before)
     assert window.truncated.any() and (window.terminated.any() or name == "beta")
     with mock.patch("torch.randperm", side_effect=torch_orders(plan, key)):
         agent.learn_from(torch_memories(agent, window), epochs=config.epochs)
@@ -151,3 +199,12 @@ def test_learning_cycle(name, agree):
             change(x, before["critic"]) for x in (learner.average_critic[0]["critic"], expected)
         ]
         agree("learning cycle", "change", *averages)
+    if config.spr:
+        part = "learning cycle with add-ons"
+        ours = {name: own.params for name, own in learner.addons.items()}
+        agree(part, "change", *(change(x, addons_before) for x in (ours, addon_params(agent))))
+        expected = agent.latent_gene_pool(latent_id=torch.arange(4)).detach().numpy()
+        agree(part, "change", policy.genes - genes, expected - genes)
+        expected = from_torch.actor_params(weights(agent.hidden_spr.target_actor))["torso"]
+        targets = learner.addons["spr"].kept["torso"], expected
+        agree(part, "change", *(change(x, before["actor"]["torso"]) for x in targets))

@@ -11,7 +11,7 @@ from mean_conc_beta import Beta
 from epo_jax.algorithms.epo.optimizers import moving_average
 from epo_jax.ops import distributions, hl_gauss
 from epo_jax.ops.advantages import gae
-from epo_jax.ops.policy_losses import POLICY_LOSSES, normalize_advantages
+from epo_jax.ops.policy_losses import POLICY_LOSSES, dual_clip, normalize_advantages
 from parity_tests.helpers import normal, tensor
 
 
@@ -72,19 +72,30 @@ def test_gae(length, gamma, lam, agree):
 
 
 @pytest.mark.parametrize("name", POLICY_LOSSES)
-@pytest.mark.parametrize(("size", "clip", "normalize"), [(9, 0.2, True), (500, 0.1, False)])
-def test_policy_losses(name, size, clip, normalize, agree):
+@pytest.mark.parametrize(
+    ("size", "clip", "normalize", "dual"),
+    [(9, (0.2,), True, None), (500, (0.1,), False, None), (500, (0.1, 0.3), True, 1.2)],
+)
+def test_policy_losses(name, size, clip, normalize, dual, agree):
+    dual = None if name == "hpo" else dual
+    options = {"dual_clip": True, "dual_clip_threshold": dual} if dual else {}
     log_ratio, advantages = 0.3 * normal(0, size), 1 + 3 * normal(1, size)
     log_ratio[0] = 0  # as in a generation's first minibatch
     new = tensor(log_ratio, grad=True)
     expected = getattr(x_ppo, f"{name}_actor_loss")(
-        new, torch.zeros(size), tensor(advantages), eps_clip=clip, normalize_advantages=normalize
+        new,
+        torch.zeros(size),
+        tensor(advantages),
+        eps_clip=(clip[0], clip[-1]),
+        normalize_advantages=normalize,
+        **options,
     )
     expected.sum().backward()
 
     def objective(log_ratio):
         scaled = normalize_advantages(advantages) if normalize else advantages
-        losses = POLICY_LOSSES[name](log_ratio, scaled, clip)
+        losses = POLICY_LOSSES[name](log_ratio, scaled, *clip)
+        losses = dual_clip(losses, scaled, dual) if dual else losses
         return losses.sum(), losses
 
     grad, losses = jax.jit(jax.grad(objective, has_aux=True))(log_ratio)

@@ -1,6 +1,7 @@
 import os
 
 import jax
+import pytest
 
 # These tests spend their time compiling, so they ask for quicker code generation. The parity
 # suite runs in a process of its own, with the settings that users have.
@@ -8,3 +9,9 @@ flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=1"]
 if jax.__version_info__ < (0, 11):
     flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(flags)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """The command line's compilation cache, shared by the tests' processes and by no one else."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))

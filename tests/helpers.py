@@ -36,7 +36,7 @@ def assert_finite(tree):
 
 
 def random_batch(policy, shape):
-    """Made-up steps with discrete actions. Rows drift, so statistics of a part would not do."""
+    """Made-up steps. Rows drift, so statistics of a part would not do."""
     rng = np.random.default_rng(0)
 
     def numbers(*size):
@@ -44,9 +44,12 @@ def random_batch(policy, shape):
         return np.float32(rng.normal(size=shape + size) + drift)
 
     features, ended = policy.env.observations.size, numbers() > 2.5
+    size, discrete = policy.env.actions.size, policy.actor.head == "categorical"
+    action = rng.integers(size, size=shape) if discrete else np.tanh(numbers(size) - 1)
+    latent = numbers(policy.genes.shape[-1]) if policy.sampled_latents else None
     steps = Window(
         observation=numbers(features), next_observation=numbers(features),
-        action=rng.integers(policy.env.actions.size, size=shape), log_prob=numbers() / 9 - 0.7,
+        action=action, latent=latent, log_prob=numbers() / 9 - 0.7,
         reward=numbers(), terminated=ended, truncated=np.zeros(shape, bool),
         episode=np.zeros(shape, int), episode_return=numbers(), time=np.ones(shape, int),
     )  # fmt: skip

@@ -87,3 +87,47 @@ class Aim(Probe):
 
     def action_space(self, params):
         return spaces.Box(jnp.array([4.0, -1.0]), self.high, (2,))
+
+
+class Canvas(Probe):
+    """A picture with a bar on it. Pays for two choices: the bar's colour, and its direction."""
+
+    def __init__(self, side=12, shift=0):
+        self.side, self.shift = side, shift
+
+    def facts(self, state):
+        code = (state.start * 6 * 49).astype(jnp.int32)
+        return code % 3, code // 3 % 2, code // 6 % 7 - 3, code // 42 - 3
+
+    def show(self, state):
+        colour, upright, down, right = self.facts(state)
+        rows, columns = jnp.indices((self.side, self.side)) - self.side // 2
+        rows, columns = rows - down * self.shift // 3, columns - right * self.shift // 3
+        along, across = jnp.where(upright, rows, columns), jnp.where(upright, columns, rows)
+        bar = (abs(along) <= 1) & (across == 0)
+        return (255 * bar[..., None] * (jnp.arange(3) == colour)).astype(jnp.uint8)
+
+    def step_env(self, key, state, action, params):
+        colour, upright, *_ = self.facts(state)
+        reward = (action[0] == colour) & (action[1] == upright)
+        return self.show(state), state.replace(time=state.time + 1), reward, True, {}
+
+    def action_space(self, params):
+        return spaces.Tuple([spaces.Discrete(3), spaces.Discrete(2)])
+
+    def observation_space(self, params):
+        return spaces.Box(0, 255, (self.side, self.side, 3), jnp.uint8)
+
+
+class Faulty(Probe):
+    """Never ends. From step `terminate_at` on, it adds its reward settings to what it gives."""
+
+    @property
+    def default_params(self):
+        return Params(first_reward=0.0, later_reward=0.0, max_steps_in_episode=10**6)
+
+    def step_env(self, key, state, action, params):
+        state = state.replace(time=state.time + 1)
+        late = state.time >= params.terminate_at
+        observation = self.show(state) + jnp.where(late, params.first_reward, 0)
+        return observation, state, action + jnp.where(late, params.later_reward, 0), False, {}

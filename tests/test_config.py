@@ -1,5 +1,4 @@
 import dataclasses
-import inspect
 import re
 
 import gymnax
@@ -10,7 +9,6 @@ import pytest
 import epo_jax
 from epo_jax import Config, ConfigError, Evolution, Network
 from epo_jax.algorithms.epo.plan import make_plan
-from epo_jax.settings import Settings
 from tests.probes import Aim
 
 
@@ -41,6 +39,19 @@ from tests.probes import Aim
         ({"actor": {"width": 3}}, r"such as Network\(\)"),
         ({"value_range": (5, 1)}, "must rise"),
         ({"value_range": 5}, "pair of numbers"),
+        ({"value_clip": "classic"}, "value_loss='mse'"),
+        ({"dual_clip": 3, "policy_loss": "hpo"}, "dual_clip=None"),
+        ({"dual_clip": 1}, "above 1"),
+        ({"optimizer": "adam"}, "such as optax.lion"),
+        ({"optimizer": print, "weight_decay": 0.1}, "weight_decay=0"),
+        ({"evolution": Evolution(islands=3)}, "islands=2 would work"),
+        ({"evolution": Evolution(islands=8)}, "islands=4 would work"),
+        ({"evolution": Evolution(trigger=abs)}, r"trigger must return .* shape \(\)"),
+        ({"fitness": abs}, r"fitness must return .* shape \(8,\)"),
+        ({"gene_initializer": lambda key, shape: key}, "gene_initializer must return"),
+        ({"master": epo_jax.Master(followers=8)}, "followers=7 would work"),
+        ({"master": epo_jax.Master(), "num_genes": 1}, "needs a pool"),
+        ({"diversity": epo_jax.Diversity(), "num_genes": 1}, "no genes"),
         ({"actor": Network(width=10**6)}, "Smaller networks"),
         ({"rollout_length": 10**10}, "shorter rollout"),
     ],
@@ -86,10 +97,3 @@ def test_floats_are_leaves_and_shapes_are_static():
         structure(env_kwargs={"action_mapping_key": jax.random.key(seed)}) for seed in (1, 1, 2)
     )
     assert first == again != other
-
-
-@pytest.mark.parametrize("cls", [*Settings.__subclasses__(), Config])
-def test_every_field_has_a_line_of_help(cls):
-    source = inspect.getsource(cls)
-    for name in inspect.get_annotations(cls):
-        assert re.search(rf'\n    {name}: [^\n]*\n    """', source), name

@@ -64,7 +64,9 @@ def _parts(space: Any, example: Any, path: tuple[Any, ...]) -> Iterator[Part]:
     elif _is(space, "Discrete") and not getattr(space, "start", 0):
         yield Part(path, example.shape, categories=int(space.n))
     else:
-        yield Part(path, example.shape, scale=_scale(space, example))
+        yield Part(
+            path, example.shape, scale=_scale(space, example), pixels=example.dtype == np.uint8
+        )
 
 
 def _scale(space: Any, example: jax.ShapeDtypeStruct) -> float:

@@ -56,6 +56,14 @@ class Host:
             return _ENDED, Transition(*outcome)
         return self._keep(env), Transition(*outcome)
 
+    def filmed(self) -> gymnasium.Env:
+        """A new environment whose `render` returns pixels."""
+        if self.sample.render_mode == "rgb_array":
+            return self.make()
+        if self.sample.spec is None or "rgb_array" not in self.sample.metadata["render_modes"]:
+            raise ValueError("This environment was not made with render_mode='rgb_array'.")
+        return gymnasium.make(self.sample.spec, render_mode="rgb_array")
+
     def _keep(self, env: gymnasium.Env) -> int:
         ticket = next(self.tickets)
         self.live[ticket] = env

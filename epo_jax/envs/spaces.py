@@ -19,6 +19,7 @@ class Part(NamedTuple):
     shape: tuple[int, ...]
     categories: int | None = None  # for a discrete part, which becomes one-hot
     scale: float = 1.0  # the largest size that its numbers should have
+    pixels: bool = False  # whether they are uint8
 
     @property
     def size(self) -> int:

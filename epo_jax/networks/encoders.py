@@ -1,12 +1,16 @@
 """Convolutions for observations that are pictures."""
 
+import functools
 import math
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from epo_jax.networks.layers import weights, zeros
+from epo_jax.ops.products import matmul
 
 
 def convolutions(image: tuple[int, int, int]) -> list[tuple[int, int, int]]:
@@ -18,7 +22,7 @@ def convolutions(image: tuple[int, int, int]) -> list[tuple[int, int, int]]:
     side = min(image[:2])
     if side >= 36:
         return [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
-    return [(16, 4, 2), (32, 3, 2)] if side >= 16 else [(16, min(side, 3), 1)]
+    return [(16, 4, 2), (32, 4, 2)] if side >= 16 else [(16, min(side, 3), 1)]
 
 
 class Encoder(nn.Module):
@@ -33,9 +37,38 @@ class Encoder(nn.Module):
         for layer, (channels, size, stride) in enumerate(convolutions(self.image)):
             shape = size, size, x.shape[-1], channels
             kernel = weights(self, f"kernel_{layer}", shape, math.sqrt(6 / math.prod(shape[:3])))
-            x = jax.lax.conv_general_dilated(
-                x.astype(self.dtype), kernel.astype(self.dtype), (stride, stride), "VALID",
-                dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            )  # fmt: skip
+            ways = (functools.partial(way, stride, self.dtype) for way in (_by_patches, _native))
+            x = jax.lax.platform_dependent(x, kernel, cpu=next(ways), default=next(ways))
             x = nn.relu(x + self.param(f"bias_{layer}", zeros, (channels,)))
         return x.reshape(*pictures.shape[:-1], math.prod(x.shape[1:]))
+
+
+def _native(stride: int, dtype: str, x: Array, kernel: Array) -> Array:
+    layout = "NHWC", "HWIO", "NHWC"
+    factors = (x, kernel) if dtype == "float32" else (x.astype(dtype), kernel.astype(dtype))
+    y = jax.lax.conv_general_dilated(*factors, (stride, stride), "VALID", dimension_numbers=layout)
+    return y.astype(x.dtype)
+
+
+def _by_patches(stride: int, dtype: str, x: Array, kernel: Array) -> Array:
+    """The same as one matrix product, since a CPU's convolutions are slow inside a loop.
+
+    The stride divides the kernel's size, so over blocks of stride × stride pixels it becomes 1.
+    """
+
+    def blocks(x: Array) -> Array:
+        count, height, width, channels = x.shape
+        rows, columns = height // stride, width // stride
+        x = x[:, : rows * stride, : columns * stride].reshape(
+            count, rows, stride, columns, stride * channels
+        )
+        return x.swapaxes(2, 3).reshape(count, rows, columns, stride * stride * channels)
+
+    x, kernel = blocks(x), blocks(jnp.moveaxis(kernel, -1, 0))
+    features, size = kernel.shape[:2]
+    rows, columns = (side - size + 1 for side in x.shape[1:3])
+    taps = [x[:, i : i + rows, j : j + columns] for i, j in np.ndindex(size, size)]
+    patches = jnp.concatenate(taps, axis=-1).reshape(-1, kernel[0].size)
+    return matmul(patches, kernel.reshape(features, -1).T, dtype).reshape(
+        -1, rows, columns, features
+    )

@@ -5,8 +5,22 @@ from typing import Any
 
 import numpy as np
 
+from epo_jax.networks.config import Network
+
 Weights = Mapping[str, np.ndarray]
 Params = dict[str, Any]
+
+
+def network(weights: Weights) -> Network:
+    """The shape of its `Actor` or `Critic`."""
+    return Network(
+        torso="lime",
+        width=len(weights["init_layer.0.weight"]),
+        depth=sum(
+            name.startswith("mlp.layers.") and name.endswith(".2.3.bias") for name in weights
+        ),
+        conditioning="add" if "mlp.latent_proj.weight" in weights else "film",
+    )
 
 
 def actor_params(weights: Weights) -> Params:
@@ -30,7 +44,7 @@ def dense(weights: Weights, name: str, norm: str | None = None) -> Params:
 
 
 def _torso(weights: Weights) -> Params:
-    depth = sum(name.startswith("mlp.layers.") and name.endswith(".2.3.bias") for name in weights)
+    depth = network(weights).depth
     blocks = [f"mlp.layers.{layer}" for layer in range(depth)]
     params = {"input": dense(weights, "init_layer.0")}
     for layer, block in enumerate(blocks):

@@ -48,7 +48,7 @@ class Memory(nn.Module):
             return state, state
 
         start = recall.state.reshape(-1, recall.state.shape[-1])
-        drives = drives.reshape(-1, len(start), gates * width)
+        drives = drives.reshape(-1, start.shape[0], gates * width)
         if recall.first is None:
             states = step(start, drives[0])
         else:

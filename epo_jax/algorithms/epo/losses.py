@@ -49,6 +49,8 @@ def loss(
         distribution.log_prob(steps.action) - steps.log_prob,
         distribution.entropy(),
     )
+    if config.master:  # a lent step can lie so far in the master's tail that its ratio overflows
+        log_ratio = jnp.minimum(log_ratio, 20.0)
     surrogate = POLICY_LOSSES[config.policy_loss](
         log_ratio, advantages, config.clip, config.clip_high
     )

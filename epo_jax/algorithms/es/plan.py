@@ -59,6 +59,6 @@ def make_plan(config: ESConfig, devices: int, memory: int) -> Plan:
     if 2 * pairs * each > memory:
         raise ConfigError(
             f"{2 * pairs} policies at once need about {2 * pairs * each / 2**30:,.1f} GiB on each "
-            f"device, which has {memory / 2**30:,.1f}. slice_size=None or a smaller actor would work."
+            f"device, which has {memory / 2**30:,.1f}. A smaller slice_size or actor would work."
         )
     return plan.replace(devices=devices, slices=slices, pairs=pairs)

@@ -1,0 +1,214 @@
+"""The `epo-jax` command."""
+
+import contextlib
+import functools
+import io
+import os
+import re
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import jax
+import tyro
+from tyro.conf import Positional
+
+import epo_jax
+from epo_jax import flags
+from epo_jax.envs.config import adapter
+from epo_jax.presets import Recipe
+from epo_jax.run.stored_config import from_json, read_json
+from epo_jax.settings import ConfigError, suggest
+
+Flags: Any = flags.flags_class()
+
+
+def train(
+    settings: Annotated[Flags, tyro.conf.arg(name="")],
+    env: Positional[str | None] = None,
+    seed: int = 0,
+    seeds: int | None = None,
+    run_dir: Path | None = None,
+    config: Path | None = None,
+    recipe: Recipe = "default",
+    track: tuple[Literal["tensorboard", "wandb"], ...] = (),
+    checkpoint_seconds: float = 60.0,
+) -> None:
+    """Train, or resume. Flags override the config file, which overrides the environment's preset.
+
+    Args:
+        env: An id that `epo-jax envs` lists.
+        seed: The random seed, or the first of several.
+        seeds: Train this many seeds, each in a folder seed-N inside the run's.
+        run_dir: Where to save, and what to resume. The default is a new folder in runs.
+        config: A JSON file of settings, or a run's config.json.
+        recipe: The preset's recipe. --variant trains by evolution strategies instead.
+        track: Where else to send the metrics.
+        checkpoint_seconds: The time between checkpoints.
+    """
+    chosen = _config(env, config, recipe, flags.given(settings))
+    if seeds is not None and seeds < 1:
+        raise ConfigError(f"--seeds {seeds} must be at least 1.")
+    name = "".join(c if c.isalnum() else "-" for c in chosen.env)
+    root = run_dir or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+    for number in range(seed, seed + (seeds or 1)):
+        folder = root if seeds is None else root / f"seed-{number}"
+        options: Any = {"run_dir": folder, "track": track, "checkpoint_seconds": checkpoint_seconds}
+        result = epo_jax.train(chosen, jax.random.key(number), **options)
+        _report(folder, epo_jax.evaluate(result.policy, jax.random.key(0)))
+
+
+def evaluate(
+    run_dir: Positional[Path],
+    episodes: int = 128,
+    seed: int = 0,
+    gene: int | None = None,
+    best: bool = False,
+) -> None:
+    """Print the mean return of greedy episodes.
+
+    Args:
+        run_dir: A run's folder, or a folder of seeds.
+        episodes: How many to play.
+        seed: The random seed of the episodes.
+        gene: The gene to play. The default is the master, or else the fittest.
+        best: Play the policy of the best generation, not of the last.
+    """
+    for folder in sorted(run_dir.glob("seed-*")) or [run_dir]:
+        _report(
+            folder, epo_jax.evaluate(_policy(folder, best), jax.random.key(seed), episodes, gene)
+        )
+
+
+def plot(runs: Positional[list[Path]], out: Path | None = None) -> None:
+    """Draw learning curves.
+
+    Args:
+        runs: Runs, or folders of seeds, to overlay.
+        out: The picture to write. The default is plot.png in the first folder.
+    """
+    if not runs:
+        raise ConfigError("plot needs a run's folder.")
+    epo_jax.plot(runs, out := out or runs[0] / "plot.png")
+    print(out)
+
+
+def render(
+    run_dir: Positional[Path],
+    out: Path | None = None,
+    seed: int = 0,
+    gene: int | None = None,
+    best: bool = False,
+    frames: int = 500,
+) -> None:
+    """Make a GIF of a greedy episode.
+
+    Args:
+        run_dir: A run's folder.
+        out: The file to write. The default is policy.gif in the folder.
+        seed: The random seed of the episode.
+        gene: The gene to play. The default is the master, or else the fittest.
+        best: Play the policy of the best generation, not of the last.
+        frames: The most steps to draw.
+    """
+    out = out or run_dir / "policy.gif"
+    epo_jax.render(_policy(run_dir, best), jax.random.key(seed), out, gene, frames)
+    print(out)
+
+
+def export(
+    run_dir: Positional[Path], out: Path | None = None, gene: int | None = None, best: bool = False
+) -> None:
+    """Write the policy as a file that needs only JAX to run.
+
+    Args:
+        run_dir: A run's folder.
+        out: The file to write. The default is policy.jaxexport in the folder.
+        gene: The gene to keep. The default is the master, or else the fittest.
+        best: Keep the policy of the best generation, not of the last.
+    """
+    epo_jax.export(_policy(run_dir, best), out := out or run_dir / "policy.jaxexport", gene)
+    print(out)
+
+
+def envs(library: Positional[Literal["gymnax", "gymnasium", "playground"]] = "gymnax") -> None:
+    """List environment ids.
+
+    Args:
+        library: Whose to list.
+    """
+    for name in adapter(library).names():
+        print(name if library == "gymnax" else f"{library}:{name}")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not jax.config.jax_compilation_cache_dir:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "epo-jax"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    warnings.formatwarning = lambda message, *_, **__: f"epo-jax: warning: {message}\n"
+    try:
+        _parse(arguments or ["--help"])()
+    except BrokenPipeError:  # as after `| head`
+        os._exit(0)
+    except (ValueError, OSError, epo_jax.NonFiniteError) as error:
+        sys.exit(f"epo-jax: {error}")
+    except KeyboardInterrupt:
+        print("epo-jax: interrupted. With --run-dir, the same command resumes.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _parse(arguments: list[str]) -> Any:
+    """The chosen command, ready to call."""
+    commands: Any = {f.__name__: f for f in (train, evaluate, plot, render, export, envs)}
+    name, *rest = arguments
+    if name in ("-h", "--help"):
+        lines = [f"  {key:10}{f.__doc__.split('.')[0]}" for key, f in commands.items()]
+        return lambda: print("usage: epo-jax COMMAND [--help]\n", *lines, sep="\n")
+    if name not in commands:
+        raise ConfigError(f"{name!r} is not a command. {suggest(name, commands)}")
+
+    @functools.wraps(commands[name])
+    def bound(*arguments: Any, **options: Any) -> Any:
+        return functools.partial(commands[name], *arguments, **options)
+
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as box:
+            return tyro.cli(bound, args=rest, prog=f"epo-jax {name}")
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+        # tyro frames an error with help. Its own lines, and any flag that it suggests, are enough.
+        text = re.sub(r"\x1b\[[0-9;]*m", "", box.getvalue()).partition("\n")[2]
+        words = " ".join(re.sub("[│╰╯]", "", text.partition("─")[0]).split())
+        meant = re.search(r"Perhaps you meant:\W*?(--[\w.-]+)", text)
+        hint = f"Did you mean {meant[1]}?" if meant else f"See epo-jax {name} --help."
+        raise ConfigError(f"{words}\n{hint}") from None
+
+
+def _config(env: str | None, file: Path | None, recipe: Recipe, changes: dict[str, Any]) -> Any:
+    stored = read_json(file) if file else {}
+    stored = stored["config"] if "epo_jax_format" in stored else stored
+    env, stored = env or stored.get("env"), {k: v for k, v in stored.items() if k != "env"}
+    if not isinstance(env, str):
+        raise ConfigError("train needs an environment's id, as in: epo-jax train CartPole-v1")
+    evolving = "variant" in stored | changes
+    config: Any = epo_jax.ESConfig(env=env) if evolving else epo_jax.preset(env, recipe)
+    for layer in (stored, changes):
+        config = from_json(type(config), layer, config)
+    return config
+
+
+def _policy(run_dir: Path, best: bool) -> epo_jax.Policy:
+    result = epo_jax.load(run_dir)
+    return result.best_policy if best else result.policy
+
+
+def _report(folder: Path, returns: Any) -> None:
+    returns = jax.device_get(returns)
+    print(
+        f"{folder}: greedy return {returns.mean():.5g} ± {returns.std():.3g} over {len(returns)} episodes"
+    )

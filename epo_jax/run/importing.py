@@ -1,0 +1,105 @@
+"""Policies from files that the torch package's `Agent.save` wrote."""
+
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from epo_jax.algorithms.epo.config import Config
+from epo_jax.algorithms.starting import blank_policy
+from epo_jax.envs import Environment
+from epo_jax.envs.config import import_extra
+from epo_jax.envs.spaces import Continuous, Discrete
+from epo_jax.networks import Critic, from_torch
+from epo_jax.ops.products import unit
+from epo_jax.ops.statistics import RunningMoments
+from epo_jax.ops.values import ValueRange
+from epo_jax.policy import Policy
+from epo_jax.settings import ConfigError
+
+
+def import_torch(
+    path: str | os.PathLike[str],
+    env: Any,
+    value_range: tuple[float, float] = (0, 500),
+    *,
+    unit_genes: bool = False,
+    **env_settings: Any,
+) -> Policy:
+    """The policy in the file, for `env` with any `env_kwargs` and `env_params`.
+
+    The file does not hold the critic's `value_range`, or whether `l2norm_latent` was on.
+
+        policy = import_torch("agent.pt", "CartPole-v1")
+    """
+    saved = _read(path)
+    actor, critic = (
+        {k: v.float().numpy() for k, v in saved[n].items()} for n in ("actor", "critic")
+    )
+    config = Config(
+        env=env,
+        actor=from_torch.network(actor),
+        continuous_head="beta",
+        observation_clip=float(np.finfo(np.float32).max),  # it clips nothing
+        value_range=value_range,
+        **env_settings,
+    )
+    adapted = config.make_env()
+    # Only the list of modules tells two logits from one Beta's two outputs.
+    _check_fit(path, actor, "to_out.2" in saved["actor"]._metadata, adapted)
+
+    bins, genes = len(critic["to_pred.to_pred.weight"]), None
+    sampled = saved["latent_mode"] == "fixed"
+    if sampled:
+        genes = np.zeros((1, saved["dim_latent"]), np.float32)
+    elif saved["latents"] is not None:
+        genes = saved["latents"]["latents"].float().numpy()
+    low, high = jnp.array(value_range if bins > 1 else (-1, 1), jnp.float32)
+    policy = blank_policy(config, adapted).replace(
+        params={
+            "actor": from_torch.actor_params(actor),
+            "critic": from_torch.critic_params(critic),
+        },
+        genes=unit(genes) if unit_genes and genes is not None else genes,
+        fittest=np.int32(0 if genes is None else len(genes) - 1),  # its selection sorts the pool
+        observation_moments=_moments(actor),
+        value_range=ValueRange(low, high, fixed=True),
+        critic=Critic(from_torch.network(critic), bins),
+        sampled_latents=sampled,
+    )
+    return jax.device_put(policy)
+
+
+def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    torch = import_extra("torch", "torch")
+    with open(path, "rb") as file:
+        try:
+            saved = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged file can raise nearly anything
+            raise ConfigError(f"{path} is damaged, or holds more than weights.") from error
+    if not isinstance(saved, dict) or not {"actor", "critic", "latent_mode"} <= saved.keys():
+        raise ConfigError(f"{path} was not written by the torch package's Agent.save.")
+    return saved
+
+
+def _check_fit(path: Any, actor: from_torch.Weights, continuous: bool, env: Environment) -> None:
+    def words(features: int, continuous: bool, actions: int) -> str:
+        return f"{features} features and {actions} {'continuous' if continuous else 'discrete'} action(s)"
+
+    actions = len(actor["to_out.1.weight"]) // (1 + continuous)
+    theirs = words(actor["init_layer.0.weight"].shape[1], continuous, actions)
+    ours = words(env.observations.size, isinstance(env.actions, Continuous), env.actions.size)
+    if not isinstance(env.actions, Continuous | Discrete):
+        ours = "actions of several parts"
+    if theirs != ours:
+        raise ConfigError(f"The agent in {path} has {theirs}, but env has {ours}.")
+
+
+def _moments(actor: from_torch.Weights) -> RunningMoments | None:
+    if "state_norm.step" not in actor:
+        return None
+    variance = jnp.maximum(actor["state_norm.running_variance"], 1e-10)
+    mean, batches = (jnp.asarray(actor[f"state_norm.{name}"]) for name in ("running_mean", "step"))
+    return RunningMoments(mean, variance, batches - 1)

@@ -1,0 +1,77 @@
+"""A GIF of one greedy episode."""
+
+import os
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from PIL import Image
+
+from epo_jax.episodes import recorder
+from epo_jax.policy import Policy
+from epo_jax.run import drawings
+from epo_jax.run.evaluate import play_greedily
+
+
+def render(
+    policy: Policy, key: Array, path: str | os.PathLike[str], gene: Any = None, frames: int = 500
+) -> None:
+    """Draw the first `frames` steps of an episode.
+
+    render(result.policy, jax.random.key(0), "policy.gif")
+    """
+    if frames < 1:
+        raise ValueError(f"frames={frames} must be at least 1.")
+    draw = _film_on_host if policy.env.on_host else _film
+    first, *rest = draw(policy, key, policy.check_gene(gene), frames)
+    slow = policy.env.observations.image is not None  # a grid moves a whole cell in each step
+    first.save(path, "GIF", save_all=True, append_images=rest, duration=100 if slow else 40, loop=0)
+
+
+def _film(policy: Policy, key: Array, gene: Any, frames: int) -> list[Image.Image]:
+    space, env = policy.env.observations, getattr(policy.env, "env", None)
+    scene = drawings.SCENES.get(type(env).__name__) if "gymnax" in type(env).__module__ else None
+    own = hasattr(policy.env, "params") and hasattr(env, "render") and not space.image
+
+    @jax.jit
+    def record(policy: Policy) -> Any:
+        watcher = recorder(frames, lambda step: (step.observation, step.env_state if own else None))
+        played, rows = play_greedily(policy, key, 1, gene, watcher)
+        return played.length[0], jax.tree.map(lambda x: x[:, 0], rows)
+
+    length, (observations, states) = jax.device_get(record(policy))
+    observations = observations[:length]
+    if own:
+        steps = (jax.tree.map(lambda x, t=t: x[t], states) for t in range(len(observations)))
+        return [_from_figure(env, state, policy.env.params) for state in steps]  # type: ignore[attr-defined]
+    if scene:
+        return list(map(scene, observations))
+    if space.image:
+        pictures = observations.reshape(-1, *space.image) / max(np.abs(observations).max(), 1e-9)
+        return list(map(drawings.picture, pictures))
+    return list(map(drawings.bars, observations / np.maximum(np.abs(observations).max(0), 1e-9)))
+
+
+def _from_figure(env: Any, state: Any, params: Any) -> Image.Image:
+    """gymnax's `render` returns a pyplot figure and its axes."""
+    from matplotlib import pyplot
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    figure, _ = env.render(state, params)
+    figure.set_dpi(drawings.SIDE / figure.get_figheight())
+    pixels, size = FigureCanvasAgg(figure).print_to_buffer()
+    pyplot.close(figure)
+    return Image.frombytes("RGBA", size, pixels).convert("RGB")
+
+
+def _film_on_host(policy: Policy, key: Array, gene: Any, frames: int) -> list[Image.Image]:
+    with policy.env.host.filmed() as env:  # type: ignore[attr-defined]
+        observation, _ = env.reset(seed=int(jax.random.bits(key)))
+        images, memory, reward, ended = [], None, 0.0, [False]
+        while len(images) < frames and not any(ended):
+            images.append(Image.fromarray(env.render()))
+            action, memory = policy.act(observation, memory, gene=gene, reward=reward)
+            action = jax.tree.map(lambda x: np.array(x)[()], action)
+            observation, reward, *ended, _ = env.step(action)
+    return images

@@ -1,0 +1,63 @@
+"""Copies of the metrics for TensorBoard and for Weights & Biases."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from epo_jax.envs.config import import_extra
+from epo_jax.run.tables import Table, columns
+from epo_jax.settings import ConfigError, suggest
+
+Log = Callable[[int, dict[str, float]], None]
+
+
+@contextlib.contextmanager
+def _tensorboard(library: Any, folder: Path, identity: dict[str, Any]) -> Iterator[Log]:
+    def log(steps: int, row: dict[str, float]) -> None:
+        for name, value in row.items():
+            writer.add_scalar(name, value, steps)
+
+    with contextlib.closing(library.Writer(str(folder / "tensorboard"))) as writer:
+        yield log
+
+
+@contextlib.contextmanager
+def _wandb(library: Any, folder: Path, identity: dict[str, Any]) -> Iterator[Log]:
+    # The id must outlast an extension of the run, so it leaves the config out.
+    marks = json.dumps([str(folder), identity["key"], identity["config"]["env"]])
+    run_id = hashlib.sha256(marks.encode()).hexdigest()[:16]
+    options = {"name": folder.name, "config": identity["config"], "resume": "allow"}
+    with library.init(dir=folder, id=run_id, allow_val_change=True, **options) as run:
+        yield lambda steps, row: run.log(row, step=steps)
+
+
+_TRACKERS = {"tensorboard": ("tensorboard.summary", _tensorboard), "wandb": ("wandb", _wandb)}
+
+
+def check(names: Sequence[str], run_dir: Any) -> None:
+    if isinstance(names, str):
+        raise ConfigError(f"track={names!r} must be a list, such as [{names!r}].")
+    for name in names:
+        if name not in _TRACKERS:
+            raise ConfigError(f"track has the unknown name {name!r}. {suggest(name, _TRACKERS)}")
+        if run_dir is None:
+            raise ConfigError(f"track={name!r} writes into the run's folder. Give a run_dir.")
+        import_extra(_TRACKERS[name][0], name)
+
+
+def start(
+    name: str, folder: Path, identity: dict[str, Any], stack: contextlib.ExitStack
+) -> Callable[[Table], None]:
+    """A function that sends rows of metrics to a tracker, until `stack` closes."""
+    module, tracker = _TRACKERS[name]
+    log = stack.enter_context(tracker(import_extra(module, name), folder, identity))
+
+    def write(metrics: Table) -> None:
+        table = {name: column.tolist() for name, column in columns(metrics).items()}
+        for index, steps in enumerate(table.pop("steps")):
+            log(steps, {name: column[index] for name, column in table.items()})
+
+    return write
