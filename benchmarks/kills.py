@@ -64,7 +64,5 @@ if __name__ == "__main__":
     count = parser.parse_args().kills
     with tempfile.TemporaryDirectory() as temporary:
         same = survives(Path(temporary), count, steps=150_000 * count)
-    print(
-        f"After {count} kills the state and the metrics file are {'the same' if same else 'DIFFERENT'}."
-    )
+    print(f"After {count} kills state and metrics are {'the same' if same else 'DIFFERENT'}.")
     sys.exit(not same)

@@ -145,7 +145,7 @@ def envs(library: Positional[Literal["gymnax", "gymnasium", "playground"]] = "gy
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "epo-jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -209,6 +209,5 @@ def _policy(run_dir: Path, best: bool) -> epo_jax.Policy:
 
 def _report(folder: Path, returns: Any) -> None:
     returns = jax.device_get(returns)
-    print(
-        f"{folder}: greedy return {returns.mean():.5g} ± {returns.std():.3g} over {len(returns)} episodes"
-    )
+    summary = f"{returns.mean():.5g} ± {returns.std():.3g}"
+    print(f"{folder}: greedy return {summary} over {len(returns)} episodes")

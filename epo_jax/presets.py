@@ -2,12 +2,85 @@
 
 from typing import Any, Literal
 
-from epo_jax.algorithms.epo.config import Config
+from epo_jax.algorithms.epo.config import Config, GeneLearning, Master
+from epo_jax.networks import Network
+from epo_jax.ops.genetics import Evolution
+from epo_jax.settings import ConfigError, suggest
 
 Recipe = Literal["default", "ppo", "torch", "paper"]
 
-TUNED: dict[str, dict[str, Any]] = {}
+
+def _both(**shape: Any) -> dict[str, Network]:
+    return {"actor": Network(**shape), "critic": Network(**shape)}
+
+
+_FALLING: dict[str, Any] = {"schedule": "linear", "learning_rate": 3e-3}
+_MINATAR = _FALLING | _both(activation="relu")
+_MINATAR |= {"num_envs": 128, "rollout_length": 32, "epochs": 2, "gae_lambda": 0.7}
+
+TUNED: dict[str, dict[str, Any]] = {
+    "CartPole-v1": {"total_steps": 200_000},
+    "Acrobot-v1": _FALLING | {"master": Master()},
+    "Pendulum-v1": _FALLING | {"learning_rate": 2e-3},
+    "MountainCar-v0": _FALLING | {"total_steps": 1_000_000},
+    # With less noise, standing still is learnt before the flag is ever reached.
+    "MountainCarContinuous-v0": {"total_steps": 300_000, "temperature": 8},
+    "Breakout-MinAtar": _MINATAR
+    | {"total_steps": 5_000_000, "learning_rate": 2e-3, "gae_lambda": 0.9}
+    | {"entropy_weight": 0.03, "observation_clip": 30},
+    "Asterix-MinAtar": _MINATAR
+    | {"total_steps": 1_500_000}
+    | _both(activation="relu", width=32, depth=1, encoder="conv"),
+    "SpaceInvaders-MinAtar": _MINATAR | {"total_steps": 4_000_000},
+    "Freeway-MinAtar": _MINATAR
+    | {"total_steps": 5_000_000, "learning_rate": 5e-3, "entropy_weight": 0.03}
+    | {"normalize_observations": False, "unit_genes": True, "evolution": Evolution(mutation=0.5)},
+}
+
+_PUBLISHED: dict[str, dict[str, Any]] = {
+    "torch": {
+        "num_genes": 32,
+        "gene_size": 32,
+        "evolution": Evolution(min_spread=1),
+        "actor": Network(torso="lime", width=256),
+        "critic": Network(torso="lime", width=256, depth=3),
+        "continuous_head": "beta",
+        "normalize_observations": False,
+        "value_bins": 250,
+        "critic_ema": 0.95,
+        "epochs": 2,
+    },
+    "paper": {
+        "num_genes": 64,
+        "gene_size": 32,
+        "num_envs": 1024,
+        "rollout_length": 16,
+        "master": Master(),
+        "gene_learning": GeneLearning(learning_rate=8e-4, weight_decay=0),
+        "evolution": Evolution(survivors=0.5, elites=0.5, crossover="average", mutation=0.1),
+        "entropy_weight": 0,
+        "value_loss": "mse",
+        "schedule": "kl",
+        **_both(activation="elu", conditioning="concat"),
+    },
+}
 
 
 def preset(env: Any, recipe: Recipe = "default") -> Config:
-    return Config(env=env)
+    """Settings that are tuned for `env` if it is in `TUNED`, and else the defaults.
+
+    "ppo" is the same with one gene. "torch" and "paper" are those recipes, for as many steps.
+
+    >>> preset("CartPole-v1").total_steps
+    200000
+    """
+    tuned = TUNED.get(env, {}) if isinstance(env, str) else {}
+    recipes = {
+        "default": tuned,
+        "ppo": tuned | {"num_genes": 1, "master": None, "unit_genes": False},
+    }
+    length = {"total_steps": tuned.get("total_steps", Config.total_steps)}
+    recipes |= {name: settings | length for name, settings in _PUBLISHED.items()}
+    if recipe not in recipes:
+        raise ConfigError(f"recipe={recipe!r} is unknown. {suggest(recipe, recipes)}")
+    return Config(env=env, **recipes[recipe])

@@ -74,7 +74,14 @@ def open_slots(env: Environment, start_key: Array, latent_size: int = 0) -> Slot
     keys = _merge(start_key)
     zeros = jnp.zeros(len(keys), jnp.int32)
     start = _reset(env, keys, zeros, zeros == 0, latent_size)
-    return _split(Slots(*start, keys, zeros, zeros.astype(jnp.float32), zeros), start_key.shape[:2])
+    slots = Slots(
+        **start._asdict(),
+        start_key=keys,
+        episode=zeros,
+        episode_return=zeros.astype(jnp.float32),
+        time=zeros,
+    )
+    return _split(slots, start_key.shape[:2])
 
 
 def with_memory(slots: Slots, policy: Policy) -> Slots:
@@ -138,7 +145,9 @@ def collect(policy: Policy, slots: Slots, key: Array, length: int) -> tuple[Slot
     slots = _merge(slots.replace(carried=None))
     spare = Start(slots.env_state, slots.observation, slots.latent)
     start = slots, spare, jnp.ones(slots.time.shape, bool)
-    (slots, *_), window = jax.lax.scan(step, start, (policy.noise(action_key, length, shape), keys))
+    (slots, _, _), window = jax.lax.scan(
+        step, start, (policy.noise(action_key, length, shape), keys)
+    )
     window = jax.tree.map(lambda x: x.reshape(length, *shape, *x.shape[2:]), window)
     return _split(slots, shape).replace(carried=carried), window
 

@@ -11,11 +11,11 @@ from gymnax.environments import environment, spaces
 
 import epo_jax
 
-START, GOAL = (0.0, -0.2), (0.0, 0.8)
+START, GOAL = (0.0, 0.0), (0.0, 0.8)
 WALLS = (  # left, bottom, right, top
     (-0.5, 0.2, 0.5, 0.3),
-    (-0.5, -0.4, -0.4, 0.3),
-    (0.4, -0.4, 0.5, 0.3),
+    (-0.5, -0.2, -0.4, 0.3),
+    (0.4, -0.2, 0.5, 0.3),
 )
 
 
@@ -60,9 +60,12 @@ CONFIG = epo_jax.ESConfig(
     variant="nsr",
     actor=epo_jax.Network(width=16),
     normalize_observations=False,
-    generations=600,
+    generations=1500,
+    sigma=0.3,
+    learning_rate=0.1,
     test_episodes=1,
     patience=10,
+    weight_step=0.1,
 )
 
 if __name__ == "__main__":

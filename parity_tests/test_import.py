@@ -75,15 +75,15 @@ def test_training_carries_on_from_it(trained):
         epo_jax.train(
             Config(env="CartPole-v1", actor=Network(width=9)), jax.random.key(0), **options
         )
-    with pytest.raises(ConfigError, match="4 features.*6 features"):
+    with pytest.raises(ConfigError, match=r"4 features.*6 features"):
         epo_jax.train(Config(env="Acrobot-v1"), jax.random.key(0), **options)
 
 
 def test_a_file_that_does_not_fit_is_refused(trained):
-    with pytest.raises(ConfigError, match="has 4 features and 2 discrete.*has 6 features and 3"):
+    with pytest.raises(ConfigError, match=r"has 4 features and 2 discrete.*has 6 features and 3"):
         import_torch(trained["discrete"][1], "Acrobot-v1")
     # Here every shape agrees: two logits, or one Beta's mean and concentration.
-    with pytest.raises(ConfigError, match="2 discrete.*4 features and 1 continuous"):
+    with pytest.raises(ConfigError, match=r"2 discrete.*4 features and 1 continuous"):
         env = gymnasium.make("CartPole-v1")
         env.action_space = gymnasium.spaces.Box(-1, 1, (1,))
         import_torch(trained["discrete"][1], env)

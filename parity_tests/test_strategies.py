@@ -9,7 +9,7 @@ import pytest
 import torch
 from jax.flatten_util import ravel_pytree
 
-from benchmarks.estorch_peer import load_estorch
+from benchmarks.speed.estorch_es import load_estorch
 from epo_jax import ESConfig, Network
 from epo_jax.algorithms.es import generation
 from epo_jax.algorithms.es.plan import make_plan

@@ -3,6 +3,7 @@
 import dataclasses
 
 import gymnasium
+import gymnax
 import jax
 import numpy as np
 import pytest
@@ -54,6 +55,15 @@ def test_lunar_lander_trains_resumes_and_is_filmed(tmp_path, monkeypatch):
     assert (result.metrics["episode_return"] < -50).all()
     epo_jax.render(epo_jax.load(tmp_path).policy, KEY, tmp_path / "film.gif", frames=3)
     assert Image.open(tmp_path / "film.gif").size == (600, 400)
+
+
+@pytest.mark.parametrize("name", [name for name in gymnax.registered_envs if "MinAtar" in name])
+def test_pictures_that_are_stored_as_bytes_lose_nothing(name):
+    env, params = gymnax.make(name)
+    adapted = Config(env=name).make_env()
+    shown = jax.jit(lambda: (env.reset(KEY, params)[0], adapted.reset(KEY)[1]))()
+    assert shown[1].dtype == np.uint8
+    np.testing.assert_array_equal(*shown)
 
 
 def test_evolution_strategies_run_on_gymnasium():

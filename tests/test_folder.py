@@ -166,7 +166,7 @@ def test_a_nan_stops_the_run_and_the_last_good_checkpoint_stays(tmp_path, fault,
         train(config, run_dir=tmp_path, **EVERY)
     with pytest.raises(NonFiniteError, match="Generation 3 "):
         train(config)
-    with pytest.raises(ConfigError, match="Faulty. Pass one as env"):
+    with pytest.raises(ConfigError, match=r"Faulty\. Pass one as env"):
         load(tmp_path)
     kept = load(tmp_path, env=FAULTY)
     assert kept.state.generation == 2

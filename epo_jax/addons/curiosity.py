@@ -60,7 +60,7 @@ class Curiosity(Learning):
 
     method: Literal["icm", "micm", "disagreement", "rnd"] = "rnd"
     """A forward model's error, a random one's of several, their variance, or a distillation's."""
-    weight: NonNegative = 0.1
+    weight: NonNegative = 0.3
     """The weight of the bonus beside the environment's reward."""
     width: Count = 64
     """Features in each layer of its models."""

@@ -45,7 +45,7 @@ class Host:
 
     def step(self, ticket: np.ndarray, action: Any) -> tuple[Any, ...]:
         if ticket == _ENDED:
-            return _ENDED, Transition(self.blank, 0.0, True, False)  # type: ignore[arg-type]
+            return _ENDED, Transition(self.blank, 0.0, True, False)
         env = self.live.pop(int(ticket), None)
         if env is None:
             raise ValueError("A state of a Gymnasium environment can be stepped only once.")
@@ -83,12 +83,13 @@ class Gymnasium(struct.PyTreeNode):
 
     def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Transition]:
         reward, flag = (jax.ShapeDtypeStruct((), dtype) for dtype in (np.float32, bool))
-        outcome = Transition(self.host.shapes, reward, flag, flag)  # type: ignore[arg-type]
+        outcome = Transition(self.host.shapes, reward, flag, flag)
         return _call(self.host.step, (_TICKET, outcome), state, action)
 
 
 def _call(function: Callable[..., Any], shapes: Any, *arguments: Any) -> Any:
     """`function` on the host. Under `jax.vmap`, one call serves the whole batch."""
+    structure: Any
     specs, structure = jax.tree.flatten(shapes)
 
     def batched(*arguments: Any) -> Any:
@@ -96,10 +97,10 @@ def _call(function: Callable[..., Any], shapes: Any, *arguments: Any) -> Any:
         batch = arrays[0].shape  # the first argument is a scalar
         results = [np.empty(batch + spec.shape, spec.dtype) for spec in specs]
         for index in np.ndindex(batch):
-            values = function(*inputs.unflatten(array[index] for array in arrays))
+            values = function(*jax.tree.unflatten(inputs, (array[index] for array in arrays)))
             for result, value in zip(results, structure.flatten_up_to(values), strict=True):
                 result[index] = value
-        return structure.unflatten(results)
+        return jax.tree.unflatten(structure, results)
 
     return jax.pure_callback(batched, shapes, *arguments, vmap_method="broadcast_all")
 
@@ -121,5 +122,5 @@ def adapt(env: Any, kwargs: Mapping[str, Any]) -> Gymnasium:
     sample = host.sample
     with jax.ensure_compile_time_eval():
         actions = actions_of(sample.action_space)
-    limit = sample.spec and sample.spec.max_episode_steps
+    limit = sample.spec.max_episode_steps if sample.spec else None
     return Gymnasium(actions, observations_of(sample.observation_space, host.shapes), limit, host)

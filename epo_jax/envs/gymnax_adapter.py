@@ -19,6 +19,8 @@ from epo_jax.envs.protocol import Transition
 from epo_jax.envs.spaces import Actions, Observations
 from epo_jax.settings import ConfigError, is_tracer, suggest
 
+_BINARY = ("gymnax.environments.minatar.", "gymnax.environments.bsuite.deep_sea")
+
 
 class Gymnax(struct.PyTreeNode):
     params: Any
@@ -34,7 +36,7 @@ class Gymnax(struct.PyTreeNode):
 
     def reset(self, key: Array, needed: ArrayLike = True) -> tuple[Any, Any]:
         observation, state = self.env.reset(key, self.params)
-        return state, observation
+        return state, self._compact(observation)
 
     def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Transition]:
         env, params = self.env, self.params
@@ -46,11 +48,16 @@ class Gymnax(struct.PyTreeNode):
             _, state, reward, terminated, truncated, info = env.step(key, state, action, params)
             observation = info["final_observation"]
         return state, Transition(
-            observation,
+            self._compact(observation),
             jnp.asarray(reward, jnp.float32).reshape(()),
             jnp.asarray(terminated, bool).reshape(()),
             jnp.asarray(truncated, bool).reshape(()),
         )
+
+    def _compact(self, observation: Any) -> Any:
+        """Bytes for pictures that hold only 0 and 1: a quarter of the memory to fill and read."""
+        binary = type(self.env).__module__.startswith(_BINARY)
+        return observation.astype(jnp.uint8) if binary else observation
 
 
 def names() -> list[str]:

@@ -10,9 +10,9 @@ from epo_jax.envs.spaces import Actions, Observations
 
 class Transition(NamedTuple):
     observation: Any  # before any reset
-    reward: Array
-    terminated: Array
-    truncated: Array
+    reward: Any
+    terminated: Any
+    truncated: Any
 
 
 class Environment(Protocol):

@@ -56,12 +56,13 @@ def _loss_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tu
 def _loss_and_gradient(logits: Array, positions: Array) -> tuple[Array, Array]:
     """The gradient is softmax − histogram. Written out, it takes half of autodiff's passes."""
     chex.assert_shape(positions, logits.shape[:-1])
-    targets = histogram(positions, logits.shape[-1])
+    shape, logits = logits.shape, logits.reshape(-1, logits.shape[-1])
+    targets = histogram(positions.ravel(), shape[-1])
     top = logits.max(axis=-1)
     weights = jnp.exp(logits - top[..., None])
     total = weights.sum(axis=-1)
     value = jnp.log(total) + top - jnp.sum(targets * logits, axis=-1)
-    return value, weights * (1 / total)[..., None] - targets
+    return value.reshape(shape[:-1]), (weights * (1 / total)[..., None] - targets).reshape(shape)
 
 
 def expectation(logits: Array) -> Array:
@@ -70,4 +71,7 @@ def expectation(logits: Array) -> Array:
     >>> float(expectation(jnp.zeros(4)))
     2.0
     """
-    return jax.nn.softmax(logits) @ (jnp.arange(logits.shape[-1], dtype=logits.dtype) + 0.5)
+    rows = logits.reshape(-1, logits.shape[-1])  # a CPU reduces over more axes many times slower
+    weights = jnp.exp(rows - jax.lax.stop_gradient(rows).max(axis=-1, keepdims=True))
+    centres = jnp.arange(rows.shape[-1], dtype=rows.dtype) + 0.5
+    return ((weights * centres).sum(axis=-1) / weights.sum(axis=-1)).reshape(logits.shape[:-1])

@@ -11,7 +11,9 @@ from jax import Array
 from jax.scipy.special import ndtri
 
 # RGB to luma and two axes of colour (NTSC's YIQ), in which a change of hue is a rotation.
-_YIQ = np.float32([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+_YIQ = np.array(
+    [[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]], np.float32
+)
 
 
 def crop(image: Array, draws: Array, reach: int) -> Array:
@@ -82,7 +84,7 @@ def _frames(image: Array) -> Array:
 
 
 def _box(image: Array, draws: Array) -> Array:
-    sides = np.float32(image.shape[:2])
+    sides = np.array(image.shape[:2], np.float32)
     size = jnp.ceil(sides * (1 + 2 * draws[:2]) / 8)
     corner = jnp.floor(draws[2:4] * (sides - size + 1))
     rows, columns = (jnp.arange(image.shape[axis]) - corner[axis] for axis in (0, 1))

@@ -70,7 +70,7 @@ def dual_clip(losses: Array, advantages: Array, bound: ArrayLike) -> Array:
     >>> dual_clip(jnp.array([9.0]), jnp.array([-1.0]), bound=3.0).tolist()
     [3.0]
     """
-    return jnp.where(advantages < 0, jnp.minimum(losses, -bound * advantages), losses)
+    return jnp.where(advantages < 0, jnp.minimum(losses, -advantages * bound), losses)
 
 
 def _epsilon(direction: Array, low: ArrayLike, high: ArrayLike | None) -> ArrayLike:

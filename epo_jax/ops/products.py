@@ -20,7 +20,9 @@ def matmul(rows: Array, kernel: Array, dtype: str = "float32") -> Array:
     [[3.0, 3.0]]
     """
     if dtype == "float32":
-        return rows @ kernel
+        # One row under a narrow head, as in evolution strategies, is quicker the other way round.
+        tiny = rows.shape[0] == 1 and kernel.shape[1] <= _SHORT
+        return (apart(kernel.T) @ rows[0])[None] if tiny else rows @ kernel
     return jnp.matmul(rows.astype(dtype), kernel.astype(dtype), preferred_element_type=jnp.float32)
 
 
@@ -40,7 +42,7 @@ def _backward(dtype: str, saved: tuple[Array, Array], gradient: Array) -> tuple[
             return matmul(apart(rows.T), gradient, dtype)
         return apart(matmul(apart(gradient.T), rows, dtype)).T
 
-    narrow = max(kernel.shape) <= _NARROW or min(kernel.shape) <= _SHORT
+    narrow = min(kernel.shape) <= _NARROW
     by_kernel = (
         jax.lax.platform_dependent(cpu=transposed_first, default=plain) if narrow else plain()
     )

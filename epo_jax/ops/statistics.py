@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
-from jax.typing import ArrayLike
 
 from epo_jax.ops.pooling import pooled_mean, pooled_sum
 
@@ -40,7 +39,7 @@ class RunningMoments(struct.PyTreeNode):
         shift, variance = moments(offsets, axis_name)
         return self.merge(shift, variance, pooled_sum(float(len(offsets)), axis_name))
 
-    def merge(self, shift: Array, variance: Array, added: ArrayLike) -> "RunningMoments":
+    def merge(self, shift: Array, variance: Array, added: Array | float) -> "RunningMoments":
         """Take in `added` rows with this variance, whose mean lies `shift` from the running one."""
         share = added / jnp.maximum(self.count + added, 1)
         return RunningMoments(

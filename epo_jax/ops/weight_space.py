@@ -81,7 +81,8 @@ def evolve_weights(
     draws = noise(jax.random.normal, tournament_key, (len(replaced), survivors))
     first, second = (kept[index] for index in parents(draws, tournament))
     mixes = jax.random.uniform(mix_key, (len(arrays),), minval=0.25, maxval=0.75)
-    return structure.unflatten(
+    children = (
         jnp.asarray(x).at[replaced].set((x[first] + mix * (x[second] - x[first])).astype(x.dtype))
         for x, mix in zip(arrays, mixes, strict=True)
     )
+    return jax.tree.unflatten(structure, children)

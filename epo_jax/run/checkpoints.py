@@ -5,6 +5,7 @@ takes milliseconds for every array, and leaves the others' tasks running when on
 """
 
 import hashlib
+import logging
 import shutil
 import warnings
 from pathlib import Path
@@ -33,7 +34,7 @@ def from_arrays(arrays: Arrays, like: Any) -> Any:
     def find(path: tuple[Any, ...], example: Any) -> Any:
         if _name(path) not in arrays:
             raise ValueError(f"The checkpoint has no {_name(path)}. Is this the run's environment?")
-        array = arrays[_name(path)]
+        array: Any = arrays[_name(path)]
         return jax.random.wrap_key_data(array) if _is_key(example) else array
 
     return jax.tree.map_with_path(find, like)
@@ -101,12 +102,18 @@ def _read(path: Path) -> Arrays:
 def _checkpointer() -> Any:
     import orbax.checkpoint as orbax  # here, since runs without a folder need not wait for it
 
+    logging.getLogger("absl").addFilter(_is_news)
     # This process works alone, and must not wait for other hosts.
     index = jax.process_index()
     alone = orbax.options.MultiprocessingOptions(primary_host=index, active_processes={index})
     # Its OCDBT layout silently loses the data if the path has brackets in it.
     handler = orbax.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
     return orbax.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns at every save that it found no OCDBT files, though told to write none."""
+    return "Skipping merge of OCDBT" not in str(record.msg)
 
 
 def _name(path: tuple[Any, ...]) -> str:

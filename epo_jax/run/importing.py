@@ -62,7 +62,7 @@ def import_torch(
             "actor": from_torch.actor_params(actor),
             "critic": from_torch.critic_params(critic),
         },
-        genes=unit(genes) if unit_genes and genes is not None else genes,
+        genes=unit(jnp.asarray(genes)) if unit_genes and genes is not None else genes,
         fittest=np.int32(0 if genes is None else len(genes) - 1),  # its selection sorts the pool
         observation_moments=_moments(actor),
         value_range=ValueRange(low, high, fixed=True),
@@ -86,7 +86,8 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _check_fit(path: Any, actor: from_torch.Weights, continuous: bool, env: Environment) -> None:
     def words(features: int, continuous: bool, actions: int) -> str:
-        return f"{features} features and {actions} {'continuous' if continuous else 'discrete'} action(s)"
+        kind = "continuous" if continuous else "discrete"
+        return f"{features} features and {actions} {kind} action(s)"
 
     actions = len(actor["to_out.1.weight"]) // (1 + continuous)
     theirs = words(actor["init_layer.0.weight"].shape[1], continuous, actions)

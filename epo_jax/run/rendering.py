@@ -68,7 +68,8 @@ def _from_figure(env: Any, state: Any, params: Any) -> Image.Image:
 def _film_on_host(policy: Policy, key: Array, gene: Any, frames: int) -> list[Image.Image]:
     with policy.env.host.filmed() as env:  # type: ignore[attr-defined]
         observation, _ = env.reset(seed=int(jax.random.bits(key)))
-        images, memory, reward, ended = [], None, 0.0, [False]
+        images: list[Image.Image] = []
+        memory, reward, ended = None, 0.0, [False]
         while len(images) < frames and not any(ended):
             images.append(Image.fromarray(env.render()))
             action, memory = policy.act(observation, memory, gene=gene, reward=reward)

@@ -108,7 +108,7 @@ def _decoded(value: Any, name: str) -> Any:
     if is_code(value):
         raise ConfigError(f"{name} was Python's {value['$python']}, which a file cannot supply.")
     if "$key" in value:
-        return jax.random.wrap_key_data(np.uint32(value["$key"]))
+        return jax.random.wrap_key_data(jax.numpy.array(value["$key"], np.uint32))
     if "$array" in value:
         return np.array(value["$array"], value["dtype"])
     return {key: _decoded(item, f"{name}.{key}") for key, item in value.items()}

@@ -187,7 +187,7 @@ def _identity(config: AgentSettings, key: Array, init: Policy | None) -> dict[st
 def _recording(
     folder: Folder, track: Sequence[str], seconds: float, stack: contextlib.ExitStack
 ) -> loop.Recording:
-    writers = [folder.write]
+    writers: list[Callable[[Metrics], None]] = [folder.write]
     if hosts.is_first():
         writers += [tracking.start(name, folder.path, folder.identity, stack) for name in track]
 

@@ -33,6 +33,8 @@ class Master(Settings):
     """How many other genes, drawn anew in each generation, lend the master their steps."""
     weight: NonNegative = 1.0
     """The weight of a lent step in the losses."""
+    trace: Fraction = 0.0
+    """A lent step's λ, cut wherever the master would act otherwise. At 0 targets look one ahead."""
     recenter: bool = True
     """Whether ratios clip around the old master's, as in SAPG, or around 1."""
     entropy_weight: NonNegative = 0.005
@@ -72,7 +74,7 @@ class Config(AgentSettings):
     # Population
     num_genes: Count = 8
     """Genes that share the actor and critic. 1 is plain PPO."""
-    gene_size: Count = 32
+    gene_size: Count = 4
     """Numbers in each gene."""
     evolution: Evolution | None = Evolution()
     """The genetic algorithm. None keeps the genes as they were drawn."""

@@ -36,7 +36,7 @@ def make_plan(config: Config, devices: int, memory: int) -> Plan:
     for addon in config.addons.values():
         addon.check(env, config.num_genes > 1 or config.sampled_latents)
     for role, network in networks.items():
-        usual = "film" if network.torso == "lime" and not config.sampled_latents else "add"
+        usual: Any = "film" if network.torso == "lime" and not config.sampled_latents else "add"
         networks[role] = dataclasses.replace(network, conditioning=network.conditioning or usual)
     # Without the sizes a longer run, or another spelling of them, compiles nothing.
     resolved = bare(config, total_steps=1, num_envs=None, minibatches=None, **networks)

@@ -45,8 +45,12 @@ def estimate(plan: Plan, policy: Policy, batch: Batch) -> tuple[Batch, Array | N
     unknown = (steps.truncated & ~terminated).at[-1].set(True)
     next_values = _fill_in(policy, jnp.roll(values, -1, axis=0), unknown, steps, states)
     rewards = steps.reward if batch.bonus is None else steps.reward + batch.bonus
-    # What followed a lent step was another policy's doing, so its target looks one step ahead.
-    trace = jnp.where(jnp.arange(values.shape[-1]) < config.pool_size, config.gae_lambda, 0.0)
+    trace: Any = config.gae_lambda
+    if config.master:
+        # What followed a lent step counts only as far as the master would have done the same.
+        agreement = 1.0 if batch.weight is None else jnp.minimum(jnp.roll(batch.weight, -1, 0), 1)
+        own = jnp.arange(values.shape[-1]) < config.pool_size
+        trace = jnp.where(own, trace, config.master.trace * agreement)
     advantages = gae(rewards, values, next_values, terminated, steps.truncated, config.gamma, trace)
     last = None if states is None else states[-1, :, : config.pool_size]
     return batch.replace(value=values, advantage=advantages), last

@@ -14,6 +14,7 @@ from epo_jax.algorithms.starting import blank_policy, with_weights
 from epo_jax.settings import ConfigError
 
 _SLICE_BYTES = 2**28
+_CPU_SLICE = 32  # so few stay in the cache, and are not kept waiting by others' long episodes
 
 
 class Plan(BasePlan):
@@ -52,7 +53,8 @@ def make_plan(config: ESConfig, devices: int, memory: int) -> Plan:
         )
     each = 4 * (3 * sum(x.size for x in jax.tree.leaves(params)) + config.archive_size)
     each += 4 * config.episodes * env.observations.size * (4 + (limit or 0))
-    most = config.slice_size or max(min(_SLICE_BYTES, memory // 4) // each, 2)
+    most = max(int(min(_SLICE_BYTES, memory / 4) / each), 2)
+    most = config.slice_size or (min(most, _CPU_SLICE) if jax.default_backend() == "cpu" else most)
     share = math.ceil(config.population / 2 / devices)
     slices = math.ceil(share / (most // 2))
     pairs = math.ceil(share / slices)

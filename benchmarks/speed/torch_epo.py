@@ -1,13 +1,12 @@
 """The torch package, set up to do a config's work as fast as it can."""
 
-import time
-
 import gymnax
 import jax
 import numpy as np
 import torch
 from evolutionary_policy_optimization import EPO, create_agent
 
+from benchmarks.speed.workloads import CONFIGS, OPTIONS
 from epo_jax import Config
 
 
@@ -45,10 +44,14 @@ class VectorEnv:
         return *outcome, np.zeros(len(worker_ids), bool)
 
 
-def steps_per_second(config: Config, threads: int, cycles: int, **options) -> float:
-    """The rate over `cycles` of gathering and learning, after one that is not timed."""
-    torch.set_num_threads(threads)
-    env = VectorEnv(config.env, config.num_envs)
+def make_trainer(
+    config: Config, env: VectorEnv, value_range=(-100.0, 0.0), pool=None, **options
+) -> EPO:
+    support = {
+        "min_value": value_range[0],
+        "max_value": value_range[1],
+        "num_bins": config.value_bins,
+    }
     agent = create_agent(
         dim_state=env.features,
         actor_num_actions=env.actions,
@@ -58,24 +61,30 @@ def steps_per_second(config: Config, threads: int, cycles: int, **options) -> fl
         actor_mlp_depth=config.actor.depth,
         critic_dim=config.critic.width,
         critic_mlp_depth=config.critic.depth,
-        critic_kwargs={
-            "hl_gauss_loss_kwargs": {
-                "min_value": -100.0,
-                "max_value": 0.0,
-                "num_bins": config.value_bins,
-                "warn_out_of_range": False,
-            }
-        },
+        critic_kwargs={"hl_gauss_loss_kwargs": support | {"warn_out_of_range": False}},
         batch_size=config.num_envs * config.rollout_length // config.minibatches,
         wrap_with_accelerate=False,
         quiet=True,
-        # Its default shares refuse a pool of fewer than 32 genes.
-        **{"latent_gene_pool_kwargs": {"frac_natural_selected": 0.5}, "use_critic_ema": False}
-        | options,
+        # Its default shares refuse an island of fewer than 32 genes.
+        latent_gene_pool_kwargs={"frac_natural_selected": 0.5, "frac_tournaments": 0.5}
+        | (pool or {}),
+        **{"use_critic_ema": False} | options,
     )
-    trainer = EPO(agent, config.num_envs // config.num_genes, config.rollout_length)
-    for cycle in range(cycles + 1):
-        if cycle == 1:
-            env.steps, began = 0, time.perf_counter()
-        agent.learn_from(trainer.gather_experience_from(env), epochs=config.epochs)
-    return env.steps / (time.perf_counter() - began)
+    return EPO(agent, config.num_envs // config.num_genes, config.rollout_length)
+
+
+def prepare(name: str, threads: int):
+    jax.config.update("jax_platforms", "cpu")
+    torch.set_num_threads(threads)
+    config = CONFIGS[name]
+    env = VectorEnv(config.env, config.num_envs)
+    trainer = make_trainer(config, env, **OPTIONS.get(name, ({}, {}))[1])
+    trainer.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    def run(generations: int) -> int:
+        env.steps = 0
+        for _ in range(generations):
+            trainer.agent.learn_from(trainer.gather_experience_from(env), epochs=config.epochs)
+        return env.steps
+
+    return run

@@ -1,0 +1,1 @@
+"""How well things learn. Run `python -m benchmarks.learning --help`."""

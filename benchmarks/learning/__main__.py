@@ -1,0 +1,89 @@
+"""Greedy returns over 128 episodes, on seeds from 0. Tuning used seeds from 100.
+
+Finished runs are kept, so the same command resumes, and several may share the work.
+"""
+
+import argparse
+import contextlib
+import hashlib
+import itertools
+import json
+import time
+from pathlib import Path
+
+import filelock
+import jax
+import numpy as np
+
+import epo_jax
+from benchmarks.learning import report
+from benchmarks.learning.suites import SUITES
+from epo_jax.run.stored_config import to_json
+
+
+def run(config, seed: int, tested_on) -> dict:
+    began = time.perf_counter()
+    result = epo_jax.train(config, jax.random.key(seed), progress=False)
+    seconds, policy = time.perf_counter() - began, result.policy
+    if tested_on is not None:
+        policy = policy.replace(env=epo_jax.Config(env=tested_on).make_env())
+    scale = (config.env_params or {}).get("reward_scale", 1)
+    pieces = min(len(result.metrics["steps"]), 50)
+    steps, curve = (
+        np.array_split(result.metrics[name], pieces) for name in ("steps", "episode_return")
+    )
+    return {
+        "return": float(epo_jax.evaluate(policy, jax.random.key(1000 + seed)).mean()) / scale,
+        "seconds": seconds,
+        "steps": [int(piece[-1]) for piece in steps],
+        "curve": [float(piece.mean()) / scale for piece in curve],
+    }
+
+
+def work(folder: Path, config, row, wait: bool) -> list[dict]:
+    """All seeds of one config. One process takes them all, so that it compiles once."""
+    name = json.dumps([to_json(config), to_json(row.tested_on)])
+    file = folder / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.json"
+    with filelock.FileLock(file.with_suffix(".lock"), timeout=-1 if wait else 0):
+        runs = json.loads(file.read_text()) if file.exists() else []
+        for seed in range(len(runs), row.seeds):
+            runs.append(run(config, seed, row.tested_on))
+            file.with_suffix(".part").write_text(json.dumps(runs))
+            file.with_suffix(".part").replace(file)
+    return runs[: row.seeds]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results"))
+    arguments = parser.parse_args()
+    folder = arguments.out / "learning"
+    folder.mkdir(parents=True, exist_ok=True)
+    suites = {name: SUITES[name]() for name in arguments.only}
+    for row in itertools.chain.from_iterable(rows.values() for rows in suites.values()):
+        for config in row.configs.values():
+            with contextlib.suppress(filelock.Timeout):
+                work(folder, config, row, wait=False)
+        jax.clear_caches()  # hundreds of programs would fill the memory
+
+    print("Interquartile mean [95% interval], seeds at the target, median seconds a run.\n")
+    for suite, rows in suites.items():
+        runs = {
+            name: {
+                column: work(folder, config, row, wait=True)
+                for column, config in row.configs.items()
+            }
+            for name, row in rows.items()
+        }
+        (arguments.out / f"{suite}.md").write_text(
+            text := report.table(rows, runs), encoding="utf-8"
+        )
+        (report.against_size if suite == "scale" else report.curves)(
+            runs, arguments.out / f"{suite}.png"
+        )
+        print(f"{suite}\n\n{text}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""The experiments: for each table, its rows, and in each row a config for each column."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from benchmarks.rescaled import Rescaled
+from epo_jax import Augment, Config, Curiosity, ESConfig, Evolution, Master, Network, preset
+from epo_jax.presets import TUNED
+from examples import lunar_lander, playground
+from tests.probes import Canvas
+
+change = dataclasses.replace
+
+
+class Row(NamedTuple):
+    configs: dict[str, Any]
+    seeds: int = 5
+    target: float | None = None
+    tested_on: Any = None  # another environment to evaluate in
+
+
+def both(**shape) -> dict[str, Network]:
+    return {"actor": Network(**shape), "critic": Network(**shape)}
+
+
+def defaults() -> dict[str, Row]:
+    changes = {
+        "rewards × 1000": {"reward_scale": 1e3},
+        "rewards × 0.001": {"reward_scale": 1e-3},
+        "observations + 1000": {"observation_shift": 1e3},
+    }
+    rows = {}
+    for name, target in {"CartPole-v1": 475, "Acrobot-v1": -100, "Pendulum-v1": -200}.items():
+        env = Rescaled(name)
+        changed = {column: Config(env=env, env_params=params) for column, params in changes.items()}
+        rows[name] = Row({"as it is": Config(env=name), **changed}, target=target)
+    return rows
+
+
+def presets() -> dict[str, Row]:
+    targets = dict(zip(TUNED, [500, -80, -155, -105, 93, 56, 30, 160, 60], strict=True))
+    return {
+        env: Row(
+            {"EPO": preset(env), "PPO": preset(env, "ppo")}, 5 if "MinAtar" in env else 10, target
+        )
+        for env, target in targets.items()
+    }
+
+
+def ablation() -> dict[str, Row]:
+    """From one policy to the whole method, with exploration left at its default."""
+
+    def steps(config: Config, extra_entropy: float) -> dict[str, Config]:
+        config = change(config, entropy_weight=0.01, temperature=1, master=None)
+        evolving = change(config, evolution=config.evolution or Evolution())
+        master = Master(trace=0.95, entropy_weight=extra_entropy)
+        return {
+            "one gene": change(config, num_genes=1),
+            "+ population": change(config, evolution=None),
+            "+ evolution": evolving,
+            "+ master": change(evolving, master=master),
+        }
+
+    breakout = change(preset("Breakout-MinAtar"), total_steps=2e6, normalize_observations=False)
+    return {
+        "Pendulum-v1": Row(steps(preset("Pendulum-v1"), 0.005), 10),
+        "MountainCarContinuous-v0": Row(steps(preset("MountainCarContinuous-v0"), 1.0), 10),
+        "Breakout-MinAtar": Row(steps(breakout, 0.2)),
+    }
+
+
+def scale() -> dict[str, Row]:
+    """The same 60 generations, on more and more environments."""
+    rows = {}
+    for envs in (64, 256, 1024, 4096):
+        sizes = {"num_envs": envs, "rollout_length": 32, "total_steps": 60 * 32 * envs}
+        recipes = {"EPO": "default", "PPO": "ppo"}
+        rows[str(envs)] = Row(
+            {k: change(preset("Pendulum-v1", v), **sizes) for k, v in recipes.items()}
+        )
+    return rows
+
+
+def strategies() -> dict[str, Row]:
+    tasks = [
+        ("CartPole-v1", "es", 475),
+        ("Acrobot-v1", "es", -100),
+        ("MountainCarContinuous-v0", "es", 90),
+        ("MountainCarContinuous-v0", "nsr", 90),
+    ]
+    return {
+        f"{env}, {variant}": Row({"defaults": ESConfig(env=env, variant=variant)}, target=target)
+        for env, variant, target in tasks
+    }
+
+
+def memory() -> dict[str, Row]:
+    def agents(config: Config) -> dict[str, Config]:
+        return {
+            kind or "none": change(config, **both(memory=kind, width=32))
+            for kind in (None, "gru", "lstm")
+        }
+
+    chain = Config(env="MemoryChain-bsuite", env_params={"memory_length": 10}, total_steps=3e5)
+    bandit = Config(env="BernoulliBandit-misc", bootstrap_truncated=False, rollout_length=100)
+    return {chain.env: Row(agents(chain), target=0.9), bandit.env: Row(agents(bandit), target=85)}
+
+
+def curiosity() -> dict[str, Row]:
+    sea = Config(env="DeepSea-bsuite", env_kwargs={"size": 20}, total_steps=1.5e6, epochs=2)
+    methods = ("rnd", "icm", "micm", "disagreement")
+    configs = {method: change(sea, curiosity=Curiosity(method=method)) for method in methods}
+    return {"DeepSea-bsuite, size 20": Row({"none": sea, **configs}, target=0.9)}
+
+
+def encoders() -> dict[str, Row]:
+    rows = {}
+    for env in ("Asterix-MinAtar", "SpaceInvaders-MinAtar"):
+        config = change(preset(env), total_steps=1e6)
+        dense = change(config, **both(activation="relu"))
+        rows[env] = Row(
+            {
+                "conv, 1M steps": change(
+                    config, **both(activation="relu", width=32, depth=1, encoder="conv")
+                ),
+                "MLP, 1M steps": dense,
+                "MLP, 3M steps": change(dense, total_steps=3e6),
+            },
+            seeds=3,
+        )
+    return rows
+
+
+def augmentation() -> dict[str, Row]:
+    """Trained on bars in the middle, and tested on bars up to 3 pixels off it."""
+    config = Config(
+        env=Canvas(), total_steps=1e5, rollout_length=16, **both(width=32, depth=1, encoder="conv")
+    )
+    configs = {"none": config, "crop": change(config, augment=Augment(reach=3))}
+    return {"shifted bars": Row(configs, tested_on=Canvas(shift=3))}
+
+
+def other_libraries() -> dict[str, Row]:
+    return {
+        "LunarLander-v3": Row({"the example": lunar_lander.CONFIG}, 3, 200),
+        "CartpoleBalance": Row({"the example": playground.CONFIG}, 3),
+    }
+
+
+SUITES: dict[str, Callable[[], dict[str, Row]]] = {
+    suite.__name__: suite
+    for suite in (
+        defaults, presets, ablation, scale, strategies, memory, curiosity, encoders, augmentation,
+        other_libraries,
+    )
+}  # fmt: skip

@@ -1,0 +1,1 @@
+"""Speed beside the peers, and over sizes. Run `python -m benchmarks.speed --help`."""

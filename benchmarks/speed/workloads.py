@@ -1,0 +1,119 @@
+"""The work that is timed, by name."""
+
+import dataclasses
+
+import optax
+
+from epo_jax import (
+    SPR,
+    Augment,
+    Config,
+    Curiosity,
+    Diversity,
+    ESConfig,
+    Evolution,
+    Firefly,
+    GeneLearning,
+    Master,
+    Network,
+    PowerLaw,
+    ShrinkAndPerturb,
+)
+
+change = dataclasses.replace
+
+
+def both(**shape) -> dict[str, Network]:
+    return {"actor": Network(**shape), "critic": Network(**shape)}
+
+
+def plain_ppo(env: str, envs: int, length: int, epochs: int, minibatches: int) -> Config:
+    return Config(
+        env=env, num_envs=envs, rollout_length=length, epochs=epochs, minibatches=minibatches,
+        num_genes=1, value_loss="mse", normalize_observations=False,
+    )  # fmt: skip
+
+
+NARROW = Config(
+    env="Acrobot-v1", num_genes=16, gene_size=32, num_envs=128, rollout_length=128, epochs=2,
+    minibatches=8, value_bins=250, normalize_observations=False, **both(torso="lime"),
+)  # fmt: skip
+TORCH = {
+    "narrow": NARROW,
+    "wide": change(
+        NARROW,
+        actor=Network(torso="lime", width=256),
+        critic=Network(torso="lime", width=256, depth=3),
+    ),
+}
+REJAX = {
+    "CartPole 4 × 128": plain_ppo("CartPole-v1", 4, 128, 4, 4),
+    "CartPole 128 × 128": plain_ppo("CartPole-v1", 128, 128, 4, 8),
+    "CartPole 2048 × 32": plain_ppo("CartPole-v1", 2048, 32, 2, 8),
+    "Breakout 64 × 128": plain_ppo("Breakout-MinAtar", 64, 128, 4, 8),
+    # Nothing was tuned on these two.
+    "Pendulum 512 × 20": plain_ppo("Pendulum-v1", 512, 20, 3, 5),
+    "SpaceInvaders 200 × 50": plain_ppo("SpaceInvaders-MinAtar", 200, 50, 2, 4),
+}
+STRATEGIES = {f"ES on {env}": ESConfig(env=env) for env in ("CartPole-v1", "Acrobot-v1")}
+
+# Each option on a quarter of the narrow workload's batch, and what turns it on in torch.
+OPTION_BASE = change(NARROW, rollout_length=32, minibatches=2)
+OPTIONS = {
+    "none": ({}, {}),
+    "diversity": ({"diversity": Diversity()}, {"use_diversity_discr": True}),
+    "sampled latents": ({"sampled_latents": True}, {"latent_mode": "fixed"}),
+    "SPR": ({"spr": SPR()}, {"use_hidden_spr": True}),
+    "trainable genes, spread loss": (
+        {"gene_learning": GeneLearning(spread_weight=0.1)},
+        {"pool": {"frozen_latents": False}, "diversity_aux_loss_weight": 0.1},
+    ),
+    "islands, power law, unit genes": (
+        {"evolution": Evolution(islands=2, power_law=PowerLaw()), "unit_genes": True},
+        {"pool": {"num_islands": 2, "fast_genetic_algorithm": True, "l2norm_latent": True}},
+    ),
+    "value clipping": ({"value_clip": "improved"}, {"clip_value": True}),
+    "critic EMA": ({"critic_ema": 0.95}, {"use_critic_ema": True}),
+    "shrink and perturb": (
+        {"shrink_and_perturb": ShrinkAndPerturb(every=2)},
+        {"shrink_and_perturb_every": 2},
+    ),
+    "uneven clip": ({"clip_high": 0.3}, {"actor_loss_kwargs": {"eps_clip": (0.2, 0.3)}}),
+    "firefly, dual clip": ({"evolution": Evolution(firefly=Firefly()), "dual_clip": 3}, None),
+    "own optimiser": ({"optimizer": optax.adam}, None),
+}
+
+# Each part on the default settings.
+PENDULUM, BREAKOUT = Config(env="Pendulum-v1"), Config(env="Breakout-MinAtar")
+PARTS = {
+    "Pendulum": PENDULUM,
+    "Pendulum, Beta head": change(PENDULUM, continuous_head="beta"),
+    "Pendulum, master": change(PENDULUM, master=Master()),
+    "Pendulum, GRU": change(PENDULUM, **both(memory="gru")),
+    "Pendulum, LSTM": change(PENDULUM, **both(memory="lstm")),
+    "Pendulum, bfloat16": change(PENDULUM, **both(dtype="bfloat16")),
+    **{
+        f"Pendulum, {method}": change(PENDULUM, curiosity=Curiosity(method=method))
+        for method in ("rnd", "icm", "micm", "disagreement")
+    },
+    "Breakout": BREAKOUT,
+    "Breakout, conv": change(BREAKOUT, **both(encoder="conv")),
+    "Breakout, conv, crop": change(BREAKOUT, augment=Augment(), **both(encoder="conv")),
+}
+
+BASE = REJAX["CartPole 2048 × 32"]
+SWEEPS = {
+    "environments": {n: change(BASE, num_envs=n) for n in (64, 640, 2048, 16384)},
+    "genes": {n: change(BASE, num_genes=n) for n in (1, 8, 64, 256)},
+    "rollout length": {n: change(BASE, rollout_length=n) for n in (32, 320)},
+    "width": {n: change(BASE, **both(width=n)) for n in (64, 256)},
+}
+
+CONFIGS = {
+    **TORCH,
+    **REJAX,
+    **STRATEGIES,
+    **{name: change(OPTION_BASE, **ours) for name, (ours, _) in OPTIONS.items()},
+    **PARTS,
+    **{f"{name} {n}": config for name, sweep in SWEEPS.items() for n, config in sweep.items()},
+}
