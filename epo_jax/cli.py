@@ -56,7 +56,11 @@ def train(
     for number in range(seed, seed + (seeds or 1)):
         folder = root if seeds is None else root / f"seed-{number}"
         options: Any = {"run_dir": folder, "track": track, "checkpoint_seconds": checkpoint_seconds}
-        result = epo_jax.train(chosen, jax.random.key(number), **options)
+        try:
+            result = epo_jax.train(chosen, jax.random.key(number), **options)
+        except KeyboardInterrupt:
+            print(f"epo-jax: interrupted. --run-dir {root} resumes the run.", file=sys.stderr)
+            raise
         _report(folder, epo_jax.evaluate(result.policy, jax.random.key(0)))
 
 
@@ -157,7 +161,6 @@ def main(arguments: list[str] | None = None) -> None:
     except (ValueError, OSError, epo_jax.NonFiniteError) as error:
         sys.exit(f"epo-jax: {error}")
     except KeyboardInterrupt:
-        print("epo-jax: interrupted. With --run-dir, the same command resumes.", file=sys.stderr)
         sys.exit(130)
 
 

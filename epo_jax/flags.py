@@ -111,6 +111,8 @@ def _value(word: str) -> Any:
 def _kinds(hint: Any) -> list[Any]:
     """Every type and literal that an annotation mentions."""
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return _kinds(parts[0])
     if origin is Literal:
         return list(parts)
     return [origin or hint, *(kind for part in parts for kind in _kinds(part))]

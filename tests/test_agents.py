@@ -115,7 +115,8 @@ def test_pictures_stay_bytes_and_an_encoder_can_be_reused_and_frozen():
     second = train(
         dataclasses.replace(config, freeze_encoder=True, share_encoder=False), 1, init=encoder
     )
-    assert_same_bits(second.policy.params["encoder"], first.policy.params["encoder"])
+    for name in ("encoder", "critic_encoder"):
+        assert_same_bits(second.policy.params[name], first.policy.params["encoder"])
     assert second.policy.params.keys() == {"actor", "critic", "encoder", "critic_encoder"}
     assert second.metrics["episode_return"][0] < 0.3 < 0.9 < second.metrics["episode_return"][-1]
     with pytest.raises(ConfigError, match="do not fit"):

@@ -71,7 +71,7 @@ def fitted(config: AnyConfig, start: Policy) -> AnyConfig:
                 f"{name}={value!r} would work."
             )
         changes[name] = value
-    if "actor" in start.params and not is_tracer([start, config]):
+    if "actor" in start.params:
         changes |= _ranges(start, config, defaults)
     return dataclasses.replace(config, **{k: v for k, v in changes.items() if k in defaults})
 
@@ -105,10 +105,11 @@ def _ranges(start: Policy, config: Any, defaults: dict[str, Any]) -> dict[str, A
     """Settings that are numbers in the policy too. Those that the user chose stand."""
     span = start.value_range
     found = {
-        "observation_clip": float(start.observation_clip),
-        "value_range": (float(span.low), float(span.high)) if span.fixed else None,
+        "observation_clip": start.observation_clip,
+        "value_range": (span.low, span.high) if span.fixed else None,
     }
-    return {k: v for k, v in found.items() if k in defaults and getattr(config, k) == defaults[k]}
+    chosen = {name: getattr(config, name) for name in found if name in defaults}
+    return {k: found[k] for k, v in chosen.items() if not is_tracer(v) and v == defaults[k]}
 
 
 def _examples(policy: Policy) -> dict[str, tuple[Any, ...]]:
@@ -131,7 +132,8 @@ def _examples(policy: Policy) -> dict[str, tuple[Any, ...]]:
 
 
 def _adopt(policy: Policy, start: Policy) -> Policy:
-    params = {name: part for name, part in start.params.items() if name in policy.params}
+    offered = {"critic_encoder": start.params.get("encoder")} | start.params
+    params = {name: offered[name] for name in policy.params if offered.get(name)}
     if "actor" in params:
         ours, theirs = (_kinds(p) for p in (policy, start))
         if ours != theirs:
