@@ -19,7 +19,8 @@ from tests.probes import Aim
         ({"env": gymnax.make("CartPole-v1")}, "must be a gymnax id or an instance"),
         ({"env_kwargs": {"gravity": 3}}, "go in env_params"),
         ({"env_params": {"gravty": 3}}, "Did you mean 'gravity'"),
-        ({"env_params": {"gravity": "3"}}, "is text"),
+        ({"env_params": {"gravity": "3"}}, "is not a number. 9.8 would"),
+        ({"env_params": {"gravity": None}}, "is not a number"),
         ({"env_params": gymnax.make("Pendulum-v1")[1]}, "cartpole.EnvParams"),
         ({"env": Aim((np.inf, 1)), "continuous_head": "beta"}, "'gaussian' would work"),
         ({"num_envs": 100}, "multiple of 32.*num_envs=128 would work"),
@@ -63,7 +64,7 @@ def test_bad_settings_are_refused_with_a_remedy(changes, message):
 
 def test_bad_arguments_are_refused():
     config = Config(env="CartPole-v1")
-    for key in (0, jax.random.split(jax.random.key(0))):
+    for key in (0, jax.random.split(jax.random.key(0)), jax.random.key(0, impl="rbg")):
         with pytest.raises(ConfigError, match="one key"):
             epo_jax.train(config, key)
     for devices in ([], 2, jax.devices()[:1] * 2):

@@ -110,8 +110,8 @@ def _params(defaults: Any, given: Any) -> Any:
 
 def _like(default: Any, value: Any, name: str) -> Any:
     """A value as a file or a flag spells it, in the type of the default."""
-    if isinstance(value, str) and not isinstance(default, str):
-        raise ConfigError(f"env_params[{name!r}]={value!r} is text. {default} would work.")
+    if isinstance(value, str | None) and not isinstance(default, str | None):
+        raise ConfigError(f"env_params[{name!r}]={value!r} is not a number. {default} would work.")
     if isinstance(value, Mapping) and dataclasses.is_dataclass(default):
         return _params(default, value)
     if isinstance(value, list) and isinstance(default, jax.Array | np.ndarray):

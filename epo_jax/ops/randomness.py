@@ -8,6 +8,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from epo_jax.ops.pooling import device_index
+from epo_jax.settings import ConfigError
+
+
+def checked_key(key: Array) -> Array:
+    """One key of JAX's default kind, typed or raw. States hold keys as raw data, without a kind."""
+    usual = jax.eval_shape(lambda: [jax.random.key(0), jax.random.PRNGKey(0)])
+    given = getattr(key, "shape", None), getattr(key, "dtype", None)
+    if not any(given == (kind.shape, kind.dtype) for kind in usual):
+        raise ConfigError(
+            f"key={key!r} must be one key of the default kind, such as jax.random.key(0). For "
+            "several, use jax.vmap."
+        )
+    return key
 
 
 def split_keys(key: Array, shared: int, own: int, axis_name: str | None) -> list[Array]:

@@ -7,6 +7,7 @@ import jax
 from jax import Array
 
 from epo_jax.episodes import Progress, Watcher, play
+from epo_jax.ops.randomness import checked_key
 from epo_jax.policy import Policy
 
 
@@ -17,7 +18,7 @@ def evaluate(policy: Policy, key: Array, episodes: int = 128, gene: Any = None) 
     """
     if not isinstance(episodes, numbers.Integral) or episodes < 1:
         raise ValueError(f"episodes={episodes!r} must be a whole number of at least 1.")
-    return _returns(policy, key, int(episodes), policy.check_gene(gene))
+    return _returns(policy, checked_key(key), int(episodes), policy.check_gene(gene))
 
 
 def play_greedily(

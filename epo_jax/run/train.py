@@ -17,6 +17,7 @@ from jax import Array
 from epo_jax.algorithms import METHODS
 from epo_jax.algorithms.common import AgentSettings, BasePlan
 from epo_jax.algorithms.starting import fitted
+from epo_jax.ops.randomness import checked_key
 from epo_jax.policy import Policy
 from epo_jax.run import checkpoints, hosts, loop, tracking
 from epo_jax.run import devices as pool
@@ -61,7 +62,7 @@ def build(config: AgentSettings, *, devices: Sequence[Any] | None = None) -> Alg
         state, table = pool.advance(chosen, plan, state, 1, loop.CHUNK_ROWS)
         return state, _first_row(table)
 
-    return Algorithm(lambda key: pool.start(chosen, plan, _checked(key)), step)
+    return Algorithm(lambda key: pool.start(chosen, plan, checked_key(key)), step)
 
 
 def train(
@@ -89,7 +90,7 @@ def train(
     if init is not None and type(config) in METHODS:
         config = fitted(config, init)
     chosen = pool.choose(devices)
-    plan, key = _plan(config, chosen), _checked(key)
+    plan, key = _plan(config, chosen), checked_key(key)
     tracking.check(track, run_dir)
     if not isinstance(checkpoint_seconds, numbers.Real) or not checkpoint_seconds >= 0:
         raise ConfigError(
@@ -134,7 +135,7 @@ def load(run_dir: str | os.PathLike[str], env: Any = None) -> Result:
     if arrays is None:
         raise ConfigError(f"{folder} has no checkpoint yet.")
 
-    like = jax.eval_shape(METHODS[cls].init, plan.replace(devices=1), np.zeros(2, np.uint32))
+    like = jax.eval_shape(METHODS[cls].init, plan.replace(devices=1), jax.random.PRNGKey(0))
     if is_code(stored["optimizer"]):  # its state's classes are unknown, so it stays named arrays
         like = _with_optimizer_states(like, arrays)
     state = checkpoints.from_arrays(under(arrays, "state/"), like)
@@ -154,16 +155,6 @@ def _plan(config: AgentSettings, devices: pool.Devices) -> BasePlan:
     if type(config) not in METHODS:
         raise ConfigError(f"config={config!r} must be a Config, such as Config(env='CartPole-v1').")
     return METHODS[type(config)].make_plan(config, len(devices), pool.memory_each(devices))
-
-
-def _checked(key: Array) -> Array:
-    if isinstance(key, jax.Array | np.ndarray):
-        typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-        if key.shape == (() if typed else (2,)):
-            return key
-    raise ConfigError(
-        f"key={key!r} must be one key, such as jax.random.key(0). For several, use jax.vmap."
-    )
 
 
 def _traced(devices: pool.Devices, plan: BasePlan, state: pool.State) -> Result:
