@@ -20,8 +20,8 @@ _MINATAR |= {"num_envs": 128, "rollout_length": 32, "epochs": 2, "gae_lambda": 0
 
 TUNED: dict[str, dict[str, Any]] = {
     "CartPole-v1": {"total_steps": 200_000},
-    "Acrobot-v1": _FALLING | {"master": Master()},
-    "Pendulum-v1": _FALLING | {"learning_rate": 2e-3},
+    "Acrobot-v1": _FALLING | {"total_steps": 500_000, "master": Master()},
+    "Pendulum-v1": _FALLING | {"total_steps": 500_000, "learning_rate": 2e-3},
     "MountainCar-v0": _FALLING | {"total_steps": 1_000_000},
     # With less noise, standing still is learnt before the flag is ever reached.
     "MountainCarContinuous-v0": {"total_steps": 300_000, "temperature": 8},

@@ -43,6 +43,7 @@ def run(config, seed: int, tested_on) -> dict:
 def work(folder: Path, config, row, wait: bool) -> list[dict]:
     """All seeds of one config. One process takes them all, so that it compiles once."""
     name = json.dumps([to_json(config), to_json(row.tested_on)])
+    name += getattr(config.env, "name", "")  # JSON has only an instance's class
     file = folder / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.json"
     with filelock.FileLock(file.with_suffix(".lock"), timeout=-1 if wait else 0):
         runs = json.loads(file.read_text()) if file.exists() else []

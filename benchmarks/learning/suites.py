@@ -39,10 +39,13 @@ def defaults() -> dict[str, Row]:
 
 
 def presets() -> dict[str, Row]:
+    """Breakout gets ten seeds too, since its runs end on one of a few plateaus."""
     targets = dict(zip(TUNED, [500, -80, -155, -105, 93, 56, 30, 160, 60], strict=True))
     return {
         env: Row(
-            {"EPO": preset(env), "PPO": preset(env, "ppo")}, 5 if "MinAtar" in env else 10, target
+            {"EPO": preset(env), "PPO": preset(env, "ppo")},
+            5 if "MinAtar" in env and "Breakout" not in env else 10,
+            target,
         )
         for env, target in targets.items()
     }
@@ -103,7 +106,9 @@ def memory() -> dict[str, Row]:
         }
 
     chain = Config(env="MemoryChain-bsuite", env_params={"memory_length": 10}, total_steps=3e5)
-    bandit = Config(env="BernoulliBandit-misc", bootstrap_truncated=False, rollout_length=100)
+    bandit = Config(
+        env="BernoulliBandit-misc", total_steps=5e5, bootstrap_truncated=False, rollout_length=100
+    )
     return {chain.env: Row(agents(chain), target=0.9), bandit.env: Row(agents(bandit), target=85)}
 
 

@@ -60,7 +60,7 @@ class Config(AgentSettings):
     """
 
     # Sizes
-    total_steps: Count = 500_000
+    total_steps: Count = 1_000_000
     """Environment steps to train for, rounded down to whole generations, and at least one."""
     num_envs: Count | None = None
     """Environments over all genes and devices. None is the first size from 64 that divides."""
