@@ -5,14 +5,17 @@ import jax
 import numpy as np
 import pytest
 
-from epo_jax import Evolution, build
+from epo_jax import ESConfig, Evolution, build
 from epo_jax.algorithms.common import DEVICE_AXIS
 from epo_jax.algorithms.epo.learning import gradients
 from epo_jax.algorithms.epo.losses import scaled_advantages
 from epo_jax.algorithms.epo.plan import make_plan
+from epo_jax.networks import encoders
 from epo_jax.ops.statistics import RunningMoments
 from tests.helpers import random_batch, tiny, train
+from tests.test_pairs import COVERS, config_with
 
+HOST_CALL = r"custom_call @\S*callback|stablehlo\.(send|recv|infeed|outfeed)"
 CONFIG = tiny(generations=25, evolution=Evolution(spread=0), critic_ema=0.9)
 
 
@@ -65,4 +68,23 @@ def test_a_generation_lowers_for_accelerators_without_callbacks(platform, env):
     state = jax.eval_shape(init, jax.random.key(0))
     module = jax.export.export(jax.jit(step), platforms=[platform])(state).mlir_module()
     assert "all_reduce" in module
-    assert not re.search(r"custom_call @\S*callback|stablehlo\.(send|recv|infeed|outfeed)", module)
+    assert not re.search(HOST_CALL, module)
+
+
+@pytest.mark.parametrize(
+    "config", [config_with(COVERS[0]), ESConfig(env="Acrobot-v1", variant="nsra")]
+)
+def test_all_options_and_evolution_strategies_lower_for_accelerators_too(config):
+    init, step = build(config, devices=jax.devices()[:2])
+    state = jax.eval_shape(init, jax.random.key(0))
+    module = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(state).mlir_module()
+    assert "all_reduce" in module and not re.search(HOST_CALL, module)
+
+
+def test_an_accelerators_convolution_equals_a_cpus():
+    rng = np.random.default_rng(0)
+    pictures, kernel = (np.float32(rng.normal(size=s)) for s in [(2, 19, 22, 3), (4, 4, 3, 5)])
+    found = [
+        way(2, "float32", pictures, kernel) for way in (encoders._native, encoders._by_patches)
+    ]
+    np.testing.assert_allclose(*found, atol=1e-4)

@@ -9,6 +9,7 @@ from epo_jax.algorithms.epo.optimizers import scheduled
 from epo_jax.algorithms.epo.plan import make_plan
 from epo_jax.ops import distributions, genetics
 from epo_jax.ops.policy_losses import POLICY_LOSSES, normalize_advantages
+from epo_jax.ops.products import matmul
 from epo_jax.ops.randomness import partitions
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.values import ValueRange
@@ -35,6 +36,22 @@ def test_running_moments_are_those_of_all_rows_far_from_zero():
     rows = np.concatenate(batches).astype(float)
     np.testing.assert_allclose(seen.mean, rows.mean(axis=0), rtol=2e-7)
     np.testing.assert_allclose(seen.variance, rows.var(axis=0), rtol=2e-3)
+
+
+@pytest.mark.parametrize("shape", [(1, 9, 3), (7, 4, 70), (7, 70, 4), (7, 70, 80)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 3e-2)])
+def test_every_arrangement_of_a_product_has_the_plain_gradients(shape, dtype, tolerance):
+    rng = np.random.default_rng(0)
+    rows, kernel = (np.float32(rng.normal(size=size)) for size in (shape[:2], shape[1:]))
+
+    def measure(product):
+        return jax.jit(jax.grad(lambda *x: jnp.square(product(*x)).sum(), (0, 1)))(rows, kernel)
+
+    for found, plain in zip(
+        measure(lambda *x: matmul(*x, dtype)), measure(jnp.matmul), strict=True
+    ):
+        assert found.dtype == np.float32
+        np.testing.assert_allclose(found, plain, atol=tolerance * np.abs(plain).max())
 
 
 def test_partitions_are_whole_and_mix_like_a_shuffle():

@@ -62,7 +62,8 @@ def ablation() -> dict[str, Row]:
             "one gene": change(config, num_genes=1),
             "+ population": change(config, evolution=None),
             "+ evolution": evolving,
-            "+ master": change(evolving, master=master),
+            "+ selection at every round": change(config, evolution=Evolution(spread=0)),
+            "+ evolution and master": change(evolving, master=master),
         }
 
     breakout = change(preset("Breakout-MinAtar"), total_steps=2e6, normalize_observations=False)
