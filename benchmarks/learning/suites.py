@@ -81,7 +81,7 @@ def scale() -> dict[str, Row]:
         sizes = {"num_envs": envs, "rollout_length": 32, "total_steps": 60 * 32 * envs}
         recipes = {"EPO": "default", "PPO": "ppo"}
         rows[str(envs)] = Row(
-            {k: change(preset("Pendulum-v1", v), **sizes) for k, v in recipes.items()}
+            {k: change(preset("Pendulum-v1", v), **sizes) for k, v in recipes.items()}, seeds=10
         )
     return rows
 
