@@ -133,7 +133,7 @@ def _examples(policy: Policy) -> dict[str, tuple[Any, ...]]:
 
 def _adopt(policy: Policy, start: Policy) -> Policy:
     offered = {"critic_encoder": start.params.get("encoder")} | start.params
-    params = {name: offered[name] for name in policy.params if offered.get(name)}
+    params = {name: part for name in policy.params if (part := offered.get(name))}
     if "actor" in params:
         ours, theirs = (_kinds(p) for p in (policy, start))
         if ours != theirs:
