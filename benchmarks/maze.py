@@ -16,7 +16,7 @@ from examples import maze
 @jax.jit
 def path_of(policy: epo_jax.Policy) -> jax.Array:
     watcher = recorder(maze.Params().max_steps_in_episode, lambda step: step.observation)
-    return play_greedily(policy, jax.random.key(0), 1, None, watcher)[1][:, 0]
+    return play_greedily(policy, jax.random.key(0), 1, None, watcher)[1][0]
 
 
 def main() -> None:

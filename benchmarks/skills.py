@@ -33,7 +33,7 @@ def endpoints(policy: epo_jax.Policy, key: jax.Array) -> jax.Array:
 
     watcher = recorder(STEPS, lambda step: step.observation[:, :2])
     _, places = play(policy.env, act, jax.random.split(key, len(genes)), watcher)
-    return places.reshape(STEPS, 64, -1, 2)
+    return places.swapaxes(0, 1).reshape(STEPS, 64, -1, 2)
 
 
 def told_apart(places: np.ndarray) -> float:

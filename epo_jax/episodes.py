@@ -41,15 +41,55 @@ class Watcher(NamedTuple):
     see: Callable[[Any, Step], Any] = lambda seen, step: None
 
 
+class Games(NamedTuple):
+    """All that episodes under way carry. Each array starts with an axis of episodes."""
+
+    progress: Progress
+    env_state: Any
+    observation: Any  # raw
+    memory: Any
+    reward: Array
+    seen: Any  # the watcher's
+
+
 def play(
     env: Environment, act: Act, keys: Array, watcher: Watcher | None = None
 ) -> tuple[Progress, Any]:
     """One episode for each key, until all have ended. Also returns what the watcher saw."""
     watcher = watcher or Watcher()
-    features = env.observations.features
+    games = advance(env, act, keys, watcher, begin(env, act, keys, watcher))
+    return games.progress, games.seen
 
-    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        time, progress, states, observations, memory, rewards, seen = carry
+
+def begin(env: Environment, act: Act, keys: Array, watcher: Watcher) -> Games:
+    states, observations = jax.vmap(env.reset)(keys)
+    zeros, time = jnp.zeros(len(keys), jnp.float32), jnp.zeros((), jnp.int32)
+    features = env.observations.features(observations)
+    progress = Progress(zeros, zeros.astype(jnp.int32), features, zeros == 0)
+    # Some environments start with whole numbers, and go on with fractions.
+    observations = jax.tree.map(
+        lambda x: x if x.dtype == jnp.uint8 else x.astype(jnp.float32), observations
+    )
+    actions, memory = jax.tree.map(jnp.zeros_like, jax.eval_shape(act, observations, None, zeros))
+    later = jax.eval_shape(jax.vmap(env.step), keys, states, actions)[0]
+    states = jax.tree.map(lambda x, like: x.astype(like.dtype), states, later)
+    seen = watcher.start(Step(time, progress.playing, features, actions, zeros, states))
+    return Games(progress, states, observations, memory, zeros, seen)
+
+
+def advance(
+    env: Environment,
+    act: Act,
+    keys: Array,
+    watcher: Watcher,
+    games: Games,
+    start: Array | int = 0,
+    stop: Array | int = 2**31 - 1,
+) -> Games:
+    """Play from step `start` up to `stop`, or until all episodes have ended."""
+
+    def step(carry: tuple[Array, Games]) -> tuple[Array, Games]:
+        time, (progress, states, observations, memory, rewards, seen) = carry
         actions, memory = act(observations, memory, rewards)
         step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, time)
         after, outcome = jax.vmap(env.step)(step_keys, states, actions)
@@ -60,46 +100,31 @@ def play(
         moved = Progress(
             progress.returns + outcome.reward,
             progress.length + 1,
-            features(outcome.observation).astype(progress.observation.dtype),
+            env.observations.features(outcome.observation).astype(progress.observation.dtype),
             ~(outcome.terminated | outcome.truncated),
         )
         observations = jax.tree.map(
             lambda x, like: x.astype(like.dtype), outcome.observation, observations
         )
-        return (
-            time + 1,
-            where(live, moved, progress),
-            after,
-            observations,
-            memory,
-            outcome.reward,
-            seen,
-        )
+        progress = where(live, moved, progress)
+        return time + 1, Games(progress, after, observations, memory, outcome.reward, seen)
 
-    states, observations = jax.vmap(env.reset)(keys)
-    zeros, time = jnp.zeros(len(keys), jnp.float32), jnp.zeros((), jnp.int32)
-    progress = Progress(zeros, zeros.astype(jnp.int32), features(observations), zeros == 0)
-    # Some environments start with whole numbers, and go on with fractions.
-    observations = jax.tree.map(
-        lambda x: x if x.dtype == jnp.uint8 else x.astype(jnp.float32), observations
-    )
-    actions, memory = jax.tree.map(jnp.zeros_like, jax.eval_shape(act, observations, None, zeros))
-    seen = watcher.start(Step(time, progress.playing, progress.observation, actions, zeros, states))
-    start = time, progress, states, observations, memory, zeros, seen
-    final = jax.lax.while_loop(lambda carry: carry[1].playing.any(), step, start)
-    return final[1], final[-1]
+    def going(carry: tuple[Array, Games]) -> Array:
+        return (carry[0] < stop) & carry[1].progress.playing.any()
+
+    return jax.lax.while_loop(going, step, (jnp.int32(start), games))[1]
 
 
 def recorder(limit: int, pick: Callable[[Step], Any]) -> Watcher:
-    """Keeps what `pick` takes of the first `limit` steps: [time, episodes, ...], 0 after an end."""
+    """Keeps what `pick` takes of the first `limit` steps: [episodes, time, ...], 0 after an end."""
 
     def start(step: Step) -> Any:
-        return jax.tree.map(lambda x: jnp.zeros((limit, *x.shape), x.dtype), pick(step))
+        return jax.tree.map(lambda x: jnp.zeros((len(x), limit, *x.shape[1:]), x.dtype), pick(step))
 
     def see(rows: Any, step: Step) -> Any:
         row = where(step.live, pick(step), jax.tree.map(jnp.zeros_like, pick(step)))
         return jax.tree.map(
-            lambda kept, x: kept.at[step.time].set(x.astype(kept.dtype), mode="drop"), rows, row
+            lambda kept, x: kept.at[:, step.time].set(x.astype(kept.dtype), mode="drop"), rows, row
         )
 
     return Watcher(start, see)

@@ -8,6 +8,8 @@ import pytest
 
 import epo_jax
 from epo_jax import ConfigError, ESConfig, Network
+from epo_jax.algorithms.es.plan import make_plan
+from epo_jax.algorithms.es.scoring import play_members
 from epo_jax.ops.strategies import novelty, pair_weights
 from examples import maze
 from tests.helpers import assert_finite, assert_same_bits, train
@@ -43,6 +45,25 @@ def test_devices_and_slices_change_nothing_and_no_weights_travel():
     text = jax.jit(step).lower(jax.eval_shape(init, KEY)).as_text()
     gathers = [line for line in text.splitlines() if "all_gather" in line]
     assert gathers and all(line.rstrip().endswith("tensor<12x2xf32>") for line in gathers)
+
+
+def test_taking_turns_changes_no_outcome():
+    config = dataclasses.replace(
+        SMALL,
+        actor=Network(width=8, depth=1, memory="gru"),
+        env_params={"theta_threshold_radians": 99.0, "x_threshold": 9.0},  # episodes outlast turns
+        variant="ns",
+        behavior=lambda episode: episode.observations[60],
+    )
+    plan = make_plan(config, 1, 2**30)
+    policy = epo_jax.build(config, devices=jax.devices()[:1]).init(KEY).policy
+    members = jax.tree.map(lambda x: jax.random.normal(KEY, (11, *x.shape)), policy.params)
+    together, in_turns = (
+        jax.jit(play_members)(plan.replace(lanes=lanes), policy, members, jax.random.split(KEY))
+        for lanes in (None, 4)
+    )
+    assert together.steps.min() < 200 and together.steps.max() == 1000
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-3, 1e-3), together, in_turns)
 
 
 def test_novelty_leaves_the_trap_that_reward_stays_in():

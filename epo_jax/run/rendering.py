@@ -38,7 +38,7 @@ def _film(policy: Policy, key: Array, gene: Any, frames: int) -> list[Image.Imag
     def record(policy: Policy) -> Any:
         watcher = recorder(frames, lambda step: (step.observation, step.env_state if own else None))
         played, rows = play_greedily(policy, key, 1, gene, watcher)
-        return played.length[0], jax.tree.map(lambda x: x[:, 0], rows)
+        return played.length[0], jax.tree.map(lambda x: x[0], rows)
 
     length, (observations, states) = jax.device_get(record(policy))
     observations = observations[:length]

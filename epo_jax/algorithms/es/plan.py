@@ -14,7 +14,7 @@ from epo_jax.algorithms.starting import blank_policy, with_weights
 from epo_jax.settings import ConfigError
 
 _SLICE_BYTES = 2**28
-_CPU_SLICE = 32  # so few stay in the cache, and are not kept waiting by others' long episodes
+_CPU_LANES = 32
 
 
 class Plan(BasePlan):
@@ -22,6 +22,7 @@ class Plan(BasePlan):
     time_limit: int | None = struct.field(pytree_node=False)  # if episodes are recorded
     slices: int = struct.field(pytree_node=False, default=1)  # on each device
     pairs: int = struct.field(pytree_node=False, default=1)  # in each slice
+    lanes: int | None = struct.field(pytree_node=False, default=None)  # members that step together
 
 
 def make_plan(config: ESConfig, devices: int, memory: int) -> Plan:
@@ -54,7 +55,7 @@ def make_plan(config: ESConfig, devices: int, memory: int) -> Plan:
     each = 4 * (3 * sum(x.size for x in jax.tree.leaves(params)) + config.archive_size)
     each += 4 * config.episodes * env.observations.size * (4 + (limit or 0))
     most = max(int(min(_SLICE_BYTES, memory / 4) / each), 2)
-    most = config.slice_size or (min(most, _CPU_SLICE) if jax.default_backend() == "cpu" else most)
+    most = config.slice_size or most
     share = math.ceil(config.population / 2 / devices)
     slices = math.ceil(share / (most // 2))
     pairs = math.ceil(share / slices)
@@ -63,4 +64,6 @@ def make_plan(config: ESConfig, devices: int, memory: int) -> Plan:
             f"{2 * pairs} policies at once need about {2 * pairs * each / 2**30:,.1f} GiB on each "
             f"device, which has {memory / 2**30:,.1f}. A smaller slice_size or actor would work."
         )
-    return plan.replace(devices=devices, slices=slices, pairs=pairs)
+    # An accelerator steps a whole slice as quickly as a part, and a host's state cannot be copied.
+    lanes = _CPU_LANES if jax.default_backend() == "cpu" and not env.on_host else None
+    return plan.replace(devices=devices, slices=slices, pairs=pairs, lanes=lanes)

@@ -1,5 +1,6 @@
 """Playing many sets of weights at once."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,8 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from epo_jax.algorithms.es.config import Episode
-from epo_jax.episodes import Step, Watcher, play, recorder
+from epo_jax.episodes import Act, Games, Step, Watcher, advance, begin, recorder
 from epo_jax.policy import Policy
+
+_TURN = 50  # steps: enough to repay fetching a member's weights
 
 
 class Outcome(NamedTuple):
@@ -22,18 +25,7 @@ class Outcome(NamedTuple):
 
 def play_members(plan: Any, policy: Policy, members: Any, keys: Array) -> Outcome:
     """Play greedily, once from each key, with each of the stacked parameters in `members`."""
-    count, episodes = len(jax.tree.leaves(members)[0]), len(keys)
-
-    def by_member(tree: Any) -> Any:
-        return jax.tree.map(lambda x: x.reshape(count, episodes, *x.shape[1:]), tree)
-
-    def act_as(params: Any, observations: Any, memory: Any, rewards: Array) -> tuple[Any, Any]:
-        return policy.replace(params=params).act(observations, memory, reward=rewards)
-
-    def act(*inputs: Any) -> Any:
-        outputs = jax.vmap(act_as)(members, *by_member(inputs))
-        return jax.tree.map(lambda x: x.reshape(count * episodes, *x.shape[2:]), outputs)
-
+    env, count, episodes = policy.env, len(jax.tree.leaves(members)[0]), len(keys)
     tally, record = _tally(policy), Watcher()
     if plan.config.behavior:
         record = recorder(plan.time_limit, lambda s: (s.observation, s.action, s.reward))
@@ -41,17 +33,69 @@ def play_members(plan: Any, policy: Policy, members: Any, keys: Array) -> Outcom
         lambda step: (tally.start(step), record.start(step)),
         lambda seen, step: (tally.see(seen[0], step), record.see(seen[1], step)),
     )
-    played, (sums, rows) = play(policy.env, act, jnp.tile(keys, count), watcher)
 
+    def acting(members: Any) -> tuple[Act, Array]:
+        def act_as(params: Any, observations: Any, memory: Any, rewards: Array) -> tuple[Any, Any]:
+            return policy.replace(params=params).act(observations, memory, reward=rewards)
+
+        def act(*inputs: Any) -> Any:
+            return _flat(jax.vmap(act_as)(members, *_by_member(inputs, episodes)))
+
+        return act, jnp.tile(keys, len(jax.tree.leaves(members)[0]))
+
+    def go_on(members: Any, games: Games, *span: Array) -> Games:
+        return _by_member(advance(env, *acting(members), watcher, _flat(games), *span), episodes)
+
+    games = _by_member(begin(env, *acting(members), watcher), episodes)
+    if plan.lanes is None or count <= plan.lanes:
+        games = go_on(members, games)
+    else:
+        games = _in_turns(go_on, members, games, plan.lanes)
+
+    played, (sums, rows) = games.progress, games.seen
     behavior = played.observation
     if plan.config.behavior:
-        rows = jax.tree.map(lambda x: x.swapaxes(0, 1), rows)
         episode = Episode(*rows, played.length, played.observation)  # type: ignore[call-arg]
-        behavior = jax.vmap(lambda e: jnp.asarray(plan.config.behavior(e)))(episode)
-    returns, behavior, steps, seen = by_member(
-        (played.returns, behavior.astype(jnp.float32), played.length, jnp.stack(sums, axis=1))
+        behavior = jax.vmap(jax.vmap(lambda e: jnp.asarray(plan.config.behavior(e))))(episode)
+    return Outcome(
+        played.returns.mean(axis=1),
+        behavior.astype(jnp.float32).mean(axis=1),
+        played.length.sum(axis=1),
+        jnp.stack(sums, axis=2).sum(axis=1),
     )
-    return Outcome(returns.mean(axis=1), behavior.mean(axis=1), steps.sum(axis=1), seen.sum(axis=1))
+
+
+def _in_turns(go_on: Callable[..., Games], members: Any, games: Games, lanes: int) -> Games:
+    """Members that still play take turns, `lanes` at a time.
+
+    So their weights stay in a CPU's cache, and few steps are spent on episodes that have ended.
+    """
+    count = len(games.reward)
+
+    def stretch(carry: tuple[Array, Games]) -> tuple[Array, Games]:
+        time, games = carry
+        live = games.progress.playing.any(axis=1)
+        # Spare lanes get an index past the end: they play a copy, which is dropped.
+        queue = jnp.flatnonzero(live, size=count + -count % lanes, fill_value=count)
+
+        def turn(index: Array, games: Games) -> Games:
+            chosen = queue.reshape(-1, lanes)[index]
+            some = jax.tree.map(lambda x: x.at[chosen].get(mode="clip"), (members, games))
+            after = go_on(*some, time, time + _TURN)
+            return jax.tree.map(lambda x, new: x.at[chosen].set(new, mode="drop"), games, after)
+
+        return time + _TURN, jax.lax.fori_loop(0, -(-live.sum() // lanes), turn, games)
+
+    start = jnp.zeros((), jnp.int32), games
+    return jax.lax.while_loop(lambda carry: carry[1].progress.playing.any(), stretch, start)[1]
+
+
+def _by_member(tree: Any, episodes: int) -> Any:
+    return jax.tree.map(lambda x: x.reshape(len(x) // episodes, episodes, *x.shape[1:]), tree)
+
+
+def _flat(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
 
 
 def _tally(policy: Policy) -> Watcher:
