@@ -85,6 +85,9 @@ def sweeps(scale: float):
             {f"CPU devices {n}": ours(name, steps, cpu_devices=n) for n in (1, 2)},
             False,
         )
+        jobs = {n: {"name": "ES on CartPole-v1", "cpu_devices": n} for n in (1, 2)}
+        sides = {f"ES, CPU devices {n}": Side("ours", job, 30) for n, job in jobs.items()}
+        yield "devices for ES", sides, False
     else:
         counts = [2**n for n in range(jax.device_count().bit_length())]
         yield "devices", {f"devices {n}": ours(name, steps, devices=n) for n in counts}, False
