@@ -1,6 +1,8 @@
 """The environments that users bring."""
 
 import dataclasses
+import subprocess
+import sys
 
 import gymnasium
 import gymnax
@@ -97,3 +99,16 @@ def test_playground_trains_and_truncates_at_its_time_limit():
 def test_mistakes_are_named(settings, message):
     with pytest.raises(ConfigError, match=message):
         epo_jax.build(Config(**settings))
+
+
+def test_gymnax_loads_its_plotting_libraries_only_to_draw():
+    script = """
+import sys, jax, epo_jax
+adapter = epo_jax.Config(env="Pong-misc").make_env()
+assert not {"seaborn", "matplotlib.pyplot"} & set(sys.modules)
+picture = adapter.env.render(adapter.reset(jax.random.key(0))[0], adapter.params)
+import seaborn
+from matplotlib import pyplot
+assert pyplot.gcf() is picture.figure and seaborn.__file__
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

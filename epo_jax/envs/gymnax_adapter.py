@@ -5,19 +5,23 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from gymnax.environments import environment
 from jax import Array
 from jax.typing import ArrayLike
 
 from epo_jax.envs.declared import actions_of, observations_of
+from epo_jax.envs.deferring import deferred
 from epo_jax.envs.protocol import Transition
 from epo_jax.envs.spaces import Actions, Observations
 from epo_jax.settings import ConfigError, is_tracer, suggest
+
+# gymnax imports these for its drawings alone, and they take a third of a warm start.
+with deferred("seaborn", "matplotlib.pyplot"):
+    import gymnax
+    from gymnax.environments import environment
 
 _BINARY = ("gymnax.environments.minatar.", "gymnax.environments.bsuite.deep_sea")
 
