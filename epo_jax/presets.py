@@ -20,14 +20,16 @@ _MINATAR |= {"num_envs": 128, "rollout_length": 32, "epochs": 2, "gae_lambda": 0
 
 TUNED: dict[str, dict[str, Any]] = {
     "CartPole-v1": {"total_steps": 200_000},
-    "Acrobot-v1": _FALLING | {"total_steps": 500_000, "master": Master()},
+    "Acrobot-v1": _FALLING
+    | {"total_steps": 500_000, "learning_rate": 5e-3, "epochs": 8, "rollout_length": 32}
+    | {"gamma": 0.98, "gae_lambda": 0.9, "gene_scale": 0.05, "evolution": Evolution(mutation=0.02)},
     "Pendulum-v1": _FALLING | {"total_steps": 500_000, "learning_rate": 2e-3},
     "MountainCar-v0": _FALLING | {"total_steps": 1_000_000},
     # With less noise, standing still is learnt before the flag is ever reached.
     "MountainCarContinuous-v0": {"total_steps": 300_000, "temperature": 8},
     "Breakout-MinAtar": _MINATAR
-    | {"total_steps": 5_000_000, "learning_rate": 2e-3, "gae_lambda": 0.9}
-    | {"entropy_weight": 0.03, "observation_clip": 30},
+    | {"total_steps": 5_000_000, "learning_rate": 5e-3, "num_envs": 64, "rollout_length": 128}
+    | {"epochs": 4, "gae_lambda": 0.95, "entropy_weight": 0.04, "normalize_observations": False},
     "Asterix-MinAtar": _MINATAR
     | {"total_steps": 1_500_000}
     | _both(activation="relu", width=32, depth=1, encoder="conv"),

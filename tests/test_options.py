@@ -114,6 +114,11 @@ def test_users_own_genes_fitness_and_optimiser_and_the_masters_protection():
     assert_same_bits(after.policy.params, before.policy.params)
 
 
+def test_gene_scale_multiplies_the_first_genes():
+    (plain,), (faint,) = (states_of(tiny(Probe(), gene_scale=scale), 0)[0] for scale in (1, 0.25))
+    np.testing.assert_array_equal(faint.policy.genes, plain.policy.genes / 4)
+
+
 def test_genes_keep_learning_after_a_selection_and_the_spread_loss_parts_them():
     config = tiny(
         gene_learning=GeneLearning(learning_rate=0.01, spread_weight=100), critic_learning_rate=0,

@@ -66,7 +66,11 @@ def ablation() -> dict[str, Row]:
             "+ evolution and master": change(evolving, master=master),
         }
 
-    breakout = change(preset("Breakout-MinAtar"), total_steps=2e6, normalize_observations=False)
+    breakout = Config(
+        env="Breakout-MinAtar", total_steps=2e6, num_envs=128, rollout_length=32, epochs=2,
+        learning_rate=2e-3, schedule="linear", gae_lambda=0.9, normalize_observations=False,
+        **both(activation="relu"),
+    )  # fmt: skip
     return {
         "Pendulum-v1": Row(steps(preset("Pendulum-v1"), 0.005), 10),
         "MountainCarContinuous-v0": Row(steps(preset("MountainCarContinuous-v0"), 1.0), 10),

@@ -84,6 +84,8 @@ class Config(AgentSettings):
     """Trainable genes."""
     gene_initializer: Callable[[Array, tuple[int, int]], Array] | None = None
     """Your own first genes, from a key and their shape. None draws them from N(0, 1)."""
+    gene_scale: Positive = 1.0
+    """A factor on the first genes. Small ones pull less on the networks; shrink `mutation` too."""
     unit_genes: bool = False
     """Whether genes are kept at length 1."""
     sampled_latents: bool = False

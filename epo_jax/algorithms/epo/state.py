@@ -68,7 +68,7 @@ def _blank(plan: Plan, key: Array) -> Policy:
         genes = jnp.zeros(shape, jnp.float32)  # their mean, which acts unless another is given
     elif config.num_genes > 1:
         draw = config.gene_initializer
-        genes = (
+        genes = config.gene_scale * (
             draw(key, shape).astype(jnp.float32) if draw else noise(jax.random.normal, key, shape)
         )
         genes = unit(genes) if config.unit_genes else genes
