@@ -71,7 +71,7 @@ def start_keys(key: Array, shape: tuple[int, ...], same_starts: bool) -> Array:
 
 def open_slots(env: Environment, start_key: Array, latent_size: int = 0) -> Slots:
     """Slots at the start of their first episode."""
-    keys = _merge(start_key)
+    keys = merge_axes(start_key)
     zeros = jnp.zeros(len(keys), jnp.int32)
     start = _reset(env, keys, zeros, zeros == 0, latent_size)
     slots = Slots(
@@ -81,7 +81,7 @@ def open_slots(env: Environment, start_key: Array, latent_size: int = 0) -> Slot
         episode_return=zeros.astype(jnp.float32),
         time=zeros,
     )
-    return _split(slots, start_key.shape[:2])
+    return split_axis(slots, start_key.shape[:2])
 
 
 def with_memory(slots: Slots, policy: Policy) -> Slots:
@@ -104,10 +104,10 @@ def collect(policy: Policy, slots: Slots, key: Array, length: int) -> tuple[Slot
 
     def step(carry: tuple[Slots, Start, Array], drawn: tuple[Array, Array]) -> tuple[Any, Window]:
         slots, spare, used = carry
-        now = _split(slots, shape)
+        now = split_axis(slots, shape)
         recall = None if now.memory is None else Recall(now.memory, now.previous)
         acted = policy.given(now.latent).sample(now.observation, drawn[0], recall)
-        actions, log_probs, memory = _merge(acted)
+        actions, log_probs, memory = merge_axes(acted)
         env_state, outcome = jax.vmap(env.step)(
             drawn[1], slots.env_state, env.actions.to_env(actions)
         )
@@ -142,14 +142,14 @@ def collect(policy: Policy, slots: Slots, key: Array, length: int) -> tuple[Slot
 
     action_key, env_key = jax.random.split(key)
     keys = jax.random.split(env_key, length * slots.time.size).reshape(length, -1)
-    slots = _merge(slots.replace(carried=None))
+    slots = merge_axes(slots.replace(carried=None))
     spare = Start(slots.env_state, slots.observation, slots.latent)
     start = slots, spare, jnp.ones(slots.time.shape, bool)
     (slots, _, _), window = jax.lax.scan(
         step, start, (policy.noise(action_key, length, shape), keys)
     )
     window = jax.tree.map(lambda x: x.reshape(length, *shape, *x.shape[2:]), window)
-    return _split(slots, shape).replace(carried=carried), window
+    return split_axis(slots, shape).replace(carried=carried), window
 
 
 def where(mask: Array, chosen: Any, other: Any) -> Any:
@@ -205,9 +205,9 @@ def _reset(
 # and takes several times as long to compile.
 
 
-def _merge(tree: Any) -> Any:
+def merge_axes(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
 
 
-def _split(tree: Any, shape: tuple[int, ...]) -> Any:
+def split_axis(tree: Any, shape: tuple[int, ...]) -> Any:
     return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), tree)

@@ -10,6 +10,7 @@ from jax import Array
 from epo_jax.algorithms.es.config import Episode
 from epo_jax.episodes import Act, Games, Step, Watcher, advance, begin, recorder
 from epo_jax.policy import Policy
+from epo_jax.rollout import merge_axes, split_axis
 
 _TURN = 50  # steps: enough to repay fetching a member's weights
 
@@ -34,19 +35,22 @@ def play_members(plan: Any, policy: Policy, members: Any, keys: Array) -> Outcom
         lambda seen, step: (tally.see(seen[0], step), record.see(seen[1], step)),
     )
 
+    def by_member(tree: Any) -> Any:
+        return split_axis(tree, (len(jax.tree.leaves(tree)[0]) // episodes, episodes))
+
     def acting(members: Any) -> tuple[Act, Array]:
         def act_as(params: Any, observations: Any, memory: Any, rewards: Array) -> tuple[Any, Any]:
             return policy.replace(params=params).act(observations, memory, reward=rewards)
 
         def act(*inputs: Any) -> Any:
-            return _flat(jax.vmap(act_as)(members, *_by_member(inputs, episodes)))
+            return merge_axes(jax.vmap(act_as)(members, *by_member(inputs)))
 
         return act, jnp.tile(keys, len(jax.tree.leaves(members)[0]))
 
     def go_on(members: Any, games: Games, *span: Array) -> Games:
-        return _by_member(advance(env, *acting(members), watcher, _flat(games), *span), episodes)
+        return by_member(advance(env, *acting(members), watcher, merge_axes(games), *span))
 
-    games = _by_member(begin(env, *acting(members), watcher), episodes)
+    games = by_member(begin(env, *acting(members), watcher))
     if plan.lanes is None or count <= plan.lanes:
         games = go_on(members, games)
     else:
@@ -88,14 +92,6 @@ def _in_turns(go_on: Callable[..., Games], members: Any, games: Games, lanes: in
 
     start = jnp.zeros((), jnp.int32), games
     return jax.lax.while_loop(lambda carry: carry[1].progress.playing.any(), stretch, start)[1]
-
-
-def _by_member(tree: Any, episodes: int) -> Any:
-    return jax.tree.map(lambda x: x.reshape(len(x) // episodes, episodes, *x.shape[1:]), tree)
-
-
-def _flat(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
 
 
 def _tally(policy: Policy) -> Watcher:
