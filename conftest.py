@@ -1,7 +1,9 @@
+import os
+
 import jax
 
-# Tests name the devices that they use.
-jax.config.update("jax_platforms", "cpu")
+# Tests run on CPU devices, unless JAX_PLATFORMS names others, as in JAX_PLATFORMS=cuda,cpu.
+jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS") or "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 
 

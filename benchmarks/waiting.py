@@ -16,7 +16,7 @@ import psutil
 
 import epo_jax
 from benchmarks.kills import wait_until
-from epo_jax.run import folder, loop, train
+from epo_jax.run import folder, loop, resuming
 
 KEY = jax.random.key(0)
 COMMAND = [sys.executable, "-m", "epo_jax"]
@@ -134,7 +134,7 @@ def recording(root: Path, seconds: float):
 
     for name in ("open", "begin", "write", "save"):
         setattr(folder.Folder, name, timed(getattr(folder.Folder, name)))
-    train.snapshot, loop._joined = timed(train.snapshot), timed(loop._joined)
+    resuming.snapshot, loop._joined = timed(resuming.snapshot), timed(loop._joined)
     probe = epo_jax.Config(env="CartPole-v1")
     steps = (
         probe.total_steps * seconds / seconds_of(lambda: epo_jax.train(probe, KEY, progress=False))

@@ -19,6 +19,7 @@ import epo_jax
 from epo_jax import flags
 from epo_jax.envs.config import adapter
 from epo_jax.presets import Recipe
+from epo_jax.run.interrupts import leave_now
 from epo_jax.run.stored_config import from_json, read_json
 from epo_jax.settings import ConfigError, suggest
 
@@ -61,7 +62,8 @@ def train(
         except KeyboardInterrupt:
             print(f"epo-jax: interrupted. --run-dir {root} resumes the run.", file=sys.stderr)
             raise
-        _report(folder, epo_jax.evaluate(result.policy, jax.random.key(0)))
+        cap = getattr(chosen, "max_episode_steps", None)
+        _report(folder, epo_jax.evaluate(result.policy, jax.random.key(0), max_episode_steps=cap))
 
 
 def evaluate(
@@ -70,6 +72,7 @@ def evaluate(
     seed: int = 0,
     gene: int | None = None,
     best: bool = False,
+    max_episode_steps: int | None = None,
 ) -> None:
     """Print the mean return of greedy episodes.
 
@@ -78,12 +81,12 @@ def evaluate(
         episodes: How many to play.
         seed: The random seed of the episodes.
         gene: The gene to play. The default is the master, or else the fittest.
-        best: Play the policy of the best generation, not of the last.
+        best: Play the best policy, not the last.
+        max_episode_steps: Where an episode is cut short. The default follows the time limit.
     """
     for folder in sorted(run_dir.glob("seed-*")) or [run_dir]:
-        _report(
-            folder, epo_jax.evaluate(_policy(folder, best), jax.random.key(seed), episodes, gene)
-        )
+        policy, key = _policy(folder, best), jax.random.key(seed)
+        _report(folder, epo_jax.evaluate(policy, key, episodes, gene, max_episode_steps))
 
 
 def plot(runs: Positional[list[Path]], out: Path | None = None) -> None:
@@ -114,7 +117,7 @@ def render(
         out: The file to write. The default is policy.gif in the folder.
         seed: The random seed of the episode.
         gene: The gene to play. The default is the master, or else the fittest.
-        best: Play the policy of the best generation, not of the last.
+        best: Play the best policy, not the last.
         frames: The most steps to draw.
     """
     out = out or run_dir / "policy.gif"
@@ -131,7 +134,7 @@ def export(
         run_dir: A run's folder.
         out: The file to write. The default is policy.jaxexport in the folder.
         gene: The gene to keep. The default is the master, or else the fittest.
-        best: Keep the policy of the best generation, not of the last.
+        best: Keep the best policy, not the last.
     """
     epo_jax.export(_policy(run_dir, best), out := out or run_dir / "policy.jaxexport", gene)
     print(out)
@@ -161,7 +164,7 @@ def main(arguments: list[str] | None = None) -> None:
     except (ValueError, OSError, epo_jax.NonFiniteError) as error:
         sys.exit(f"epo-jax: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        leave_now(130)  # XLA may still be at work
 
 
 def _parse(arguments: list[str]) -> Any:

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from epo_jax.envs import Environment
-from epo_jax.rollout import where
+from epo_jax.rollout import is_finite, where
 
 Act = Callable[[Any, Any, Array], tuple[Any, Any]]
 """From a batch's observations, memory and last rewards, to its actions and next memory."""
+
+USUAL_CAP, HIGHEST_CAP = 5_000, 100_000
 
 
 class Progress(NamedTuple):
@@ -20,7 +22,8 @@ class Progress(NamedTuple):
     returns: Array
     length: Array
     observation: Array  # the latest, flattened
-    playing: Array
+    playing: Array  # after the last step: whether the cap cut it short
+    lost: Array  # 1 if an observation that is not finite ended it, 2 if a reward did
 
 
 class Step(NamedTuple):
@@ -52,12 +55,18 @@ class Games(NamedTuple):
     seen: Any  # the watcher's
 
 
+def default_cap(env: Environment) -> Array:
+    """The most steps to play of an episode: the time limit, kept within the two caps."""
+    limit = USUAL_CAP if env.time_limit is None else env.time_limit
+    return jnp.clip(jnp.asarray(limit, jnp.float32), USUAL_CAP, HIGHEST_CAP).astype(jnp.int32)
+
+
 def play(
-    env: Environment, act: Act, keys: Array, watcher: Watcher | None = None
+    env: Environment, act: Act, keys: Array, cap: Array | int, watcher: Watcher | None = None
 ) -> tuple[Progress, Any]:
-    """One episode for each key, until all have ended. Also returns what the watcher saw."""
+    """One episode for each key, of `cap` steps at most. Also returns what the watcher saw."""
     watcher = watcher or Watcher()
-    games = advance(env, act, keys, watcher, begin(env, act, keys, watcher))
+    games = advance(env, act, keys, watcher, begin(env, act, keys, watcher), 0, cap)
     return games.progress, games.seen
 
 
@@ -65,7 +74,8 @@ def begin(env: Environment, act: Act, keys: Array, watcher: Watcher) -> Games:
     states, observations = jax.vmap(env.reset)(keys)
     zeros, time = jnp.zeros(len(keys), jnp.float32), jnp.zeros((), jnp.int32)
     features = env.observations.features(observations)
-    progress = Progress(zeros, zeros.astype(jnp.int32), features, zeros == 0)
+    sound = is_finite(features)
+    progress = Progress(zeros, zeros.astype(jnp.int32), features, sound, (~sound).astype(jnp.int32))
     # Some environments start with whole numbers, and go on with fractions.
     observations = jax.tree.map(
         lambda x: x if x.dtype == jnp.uint8 else x.astype(jnp.float32), observations
@@ -83,8 +93,8 @@ def advance(
     keys: Array,
     watcher: Watcher,
     games: Games,
-    start: Array | int = 0,
-    stop: Array | int = 2**31 - 1,
+    start: Array | int,
+    stop: Array | int,
 ) -> Games:
     """Play from step `start` up to `stop`, or until all episodes have ended."""
 
@@ -97,11 +107,15 @@ def advance(
         seen = watcher.see(
             seen, Step(time, live, progress.observation, actions, outcome.reward, states)
         )
+        features = env.observations.features(outcome.observation)
+        returns = progress.returns + outcome.reward
+        lost = jnp.where(is_finite(features), jnp.where(jnp.isfinite(returns), 0, 2), 1)
         moved = Progress(
-            progress.returns + outcome.reward,
+            jnp.where(lost > 0, progress.returns, returns),
             progress.length + 1,
-            env.observations.features(outcome.observation).astype(progress.observation.dtype),
-            ~(outcome.terminated | outcome.truncated),
+            features.astype(progress.observation.dtype),
+            ~(outcome.terminated | outcome.truncated) & (lost == 0),
+            lost.astype(jnp.int32),
         )
         observations = jax.tree.map(
             lambda x, like: x.astype(like.dtype), outcome.observation, observations

@@ -47,22 +47,25 @@ class Policy(struct.PyTreeNode):
         memory: Memory = None,
         key: Array | None = None,
         gene: Any = None,
-        reward: Any = 0.0,
+        reward: Any = None,
     ) -> tuple[Any, Memory]:
         """The action, in the environment's units, and the memory to pass to the next call.
 
         `obs` is one raw observation or a batch. Without `key` the action is greedy. `gene` is an
         index or a vector of your own, or one for each observation; the default is the master if
-        there is one, else the fittest. A recurrent policy also reads the last step's `reward`,
-        and starts an episode from `memory=None`.
+        there is one, else the fittest. A recurrent policy starts an episode from
+        `memory=None`, and after that needs the last step's `reward` too.
         """
-        return _act(self, self._arrays(obs), memory, key, self.check_gene(gene), self._read(reward))
+        gene, reward = self.check_gene(gene), self._read(reward, memory)
+        action, memory = _act(self, self._arrays(obs), memory, key, gene, reward)
+        return self.env.typed(action), memory
 
-    def value(self, obs: Any, memory: Memory = None, gene: Any = None, reward: Any = 0.0) -> Array:
+    def value(self, obs: Any, memory: Memory = None, gene: Any = None, reward: Any = None) -> Array:
         """The critic's estimate of the discounted return, in reward units."""
         if self.critic is None:
             raise ValueError("This policy was found by evolution strategies, and has no critic.")
-        return _value(self, self._arrays(obs), memory, self.check_gene(gene), self._read(reward))
+        gene, reward = self.check_gene(gene), self._read(reward, memory)
+        return _value(self, self._arrays(obs), memory, gene, reward)
 
     def encoder_only(self) -> "Policy":
         """What to give `train` as `init`, for a run that starts from these convolutions alone."""
@@ -180,8 +183,14 @@ class Policy(struct.PyTreeNode):
         arrays = self.env.observations.arrays(obs)
         return [jnp.asarray(x) if isinstance(x, list | tuple) else x for x in arrays]
 
-    def _read(self, reward: Any) -> Any:
-        return jnp.asarray(reward, jnp.float32) if self.memory_sizes else None
+    def _read(self, reward: Any, memory: Memory) -> Any:
+        if not self.memory_sizes:
+            return None
+        if reward is None and memory is not None:
+            raise ValueError(
+                "A recurrent policy reads the last step's reward. With a memory, pass reward= too."
+            )
+        return jnp.asarray(0.0 if reward is None else reward, jnp.float32)
 
 
 def feedback(action: Array, reward: Array) -> Array:

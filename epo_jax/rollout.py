@@ -9,6 +9,7 @@ from jax import Array
 
 from epo_jax.envs import Environment
 from epo_jax.networks.memory import Recall
+from epo_jax.ops.products import row_sum
 from epo_jax.ops.randomness import noise
 from epo_jax.policy import Policy, feedback
 
@@ -19,6 +20,7 @@ class Start(NamedTuple):
     env_state: Any
     observation: Array  # flattened
     latent: Array | None  # the episode's own gene, where those are sampled
+    episode_return: Array  # 0, or NaN if the observation was not finite, which loses the episode
 
 
 class Slots(struct.PyTreeNode):
@@ -51,10 +53,16 @@ class Window(struct.PyTreeNode):
     time: Array  # 0 on an episode's first step
     latent: Array | None = None
     previous: Array | None = None
+    lost: Any = 0  # 1 where an observation that is not finite ends the episode, 2 where a reward
 
     @property
     def ended(self) -> Array:
         return self.terminated | self.truncated
+
+    @property
+    def finished(self) -> Array:
+        """Where an episode ends with a return that counts."""
+        return self.ended & (self.lost == 0)
 
     def recall(self, state: Array) -> Recall:
         """What replays this window through a recurrent layer that began it in `state`."""
@@ -74,13 +82,7 @@ def open_slots(env: Environment, start_key: Array, latent_size: int = 0) -> Slot
     keys = merge_axes(start_key)
     zeros = jnp.zeros(len(keys), jnp.int32)
     start = _reset(env, keys, zeros, zeros == 0, latent_size)
-    slots = Slots(
-        **start._asdict(),
-        start_key=keys,
-        episode=zeros,
-        episode_return=zeros.astype(jnp.float32),
-        time=zeros,
-    )
+    slots = Slots(**start._asdict(), start_key=keys, episode=zeros, time=zeros)
     return split_axis(slots, start_key.shape[:2])
 
 
@@ -111,19 +113,22 @@ def collect(policy: Policy, slots: Slots, key: Array, length: int) -> tuple[Slot
         env_state, outcome = jax.vmap(env.step)(
             drawn[1], slots.env_state, env.actions.to_env(actions)
         )
+        seen = env.observations.features(outcome.observation)
+        episode_return = slots.episode_return + outcome.reward
         row = Window(
             observation=slots.observation,
             action=actions,
             log_prob=log_probs,
             reward=outcome.reward,
-            next_observation=env.observations.features(outcome.observation),
+            next_observation=seen,
             terminated=outcome.terminated,
-            truncated=outcome.truncated,
+            truncated=outcome.truncated | ~(is_finite(seen) & jnp.isfinite(episode_return)),
             episode=slots.episode,
-            episode_return=slots.episode_return + outcome.reward,
+            episode_return=episode_return,
             time=slots.time,
             latent=slots.latent,
             previous=slots.previous,
+            lost=None,
         )
         going = slots.replace(
             env_state=env_state,
@@ -143,13 +148,36 @@ def collect(policy: Policy, slots: Slots, key: Array, length: int) -> tuple[Slot
     action_key, env_key = jax.random.split(key)
     keys = jax.random.split(env_key, length * slots.time.size).reshape(length, -1)
     slots = merge_axes(slots.replace(carried=None))
-    spare = Start(slots.env_state, slots.observation, slots.latent)
+    spare = Start(slots.env_state, slots.observation, slots.latent, slots.episode_return)
     start = slots, spare, jnp.ones(slots.time.shape, bool)
     (slots, _, _), window = jax.lax.scan(
         step, start, (policy.noise(action_key, length, shape), keys)
     )
-    window = jax.tree.map(lambda x: x.reshape(length, *shape, *x.shape[2:]), window)
+    window = jax.tree.map(lambda x: x.reshape(length, *shape, *x.shape[2:]), _made_finite(window))
     return split_axis(slots, shape).replace(carried=carried), window
+
+
+def is_finite(features: Array) -> Array:
+    """Whether all numbers along the last axis are."""
+    if features.dtype == jnp.uint8:
+        return jnp.ones(features.shape[:-1], bool)
+    return row_sum(features * 0) == 0  # x·0 is 0 unless x is infinite or NaN
+
+
+def _made_finite(window: Window) -> Window:
+    """Mark the steps that lose their episode, and put harmless numbers in their place."""
+    bad_start = jnp.isnan(window.episode_return) & jnp.isfinite(window.reward)
+    bad_observation = bad_start | ~is_finite(window.next_observation)
+    lost = jnp.where(bad_observation, 1, jnp.where(jnp.isfinite(window.episode_return), 0, 2))
+    after = window.next_observation
+    if after.dtype != jnp.uint8:
+        after = where(lost > 0, window.observation, after)
+    return window.replace(
+        lost=lost.astype(jnp.int8),
+        next_observation=after,
+        reward=jnp.where(lost > 0, 0.0, window.reward),
+        episode_return=jnp.where(lost > 0, 0.0, window.episode_return),
+    )
 
 
 def where(mask: Array, chosen: Any, other: Any) -> Any:
@@ -196,7 +224,10 @@ def _reset(
             key, latent_key = jax.random.split(key)
             latent = noise(jax.random.normal, latent_key, (latent_size,))
         state, observation = env.reset(key, needed)
-        return Start(state, env.observations.features(observation), latent)
+        features = env.observations.features(observation)
+        sound = is_finite(features)
+        features = jnp.where(sound, features, 0).astype(features.dtype)
+        return Start(state, features, latent, jnp.where(sound, 0, jnp.nan).astype(jnp.float32))
 
     return jax.vmap(reset)(keys, episodes, needed)
 

@@ -31,9 +31,15 @@ class Limits:
 _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST = float(np.finfo(np.float32).tiny)
 
-Natural = Annotated[int, Limits(0, math.inf, "a whole number of at least 0", 1)]
-Count = Annotated[int, Limits(1, math.inf, "a whole number of at least 1", 1)]
-Several = Annotated[int, Limits(2, math.inf, "a whole number of at least 2", 2)]
+_MOST = 2**31 - 1  # that JAX's integers hold
+
+Natural = Annotated[int, Limits(0, _MOST, "a whole number of at least 0, under 2**31", 1)]
+Count = Annotated[int, Limits(1, _MOST, "a whole number of at least 1, under 2**31", 1)]
+Several = Annotated[int, Limits(2, _MOST, "a whole number of at least 2, under 2**31", 2)]
+Length = Annotated[int, Limits(1, math.inf, "a whole number of at least 1", 1)]
+# Each of these is traced and compiled on its own.
+Layers = Annotated[int, Limits(1, 256, "a whole number from 1 to 256", 2)]
+Members = Annotated[int, Limits(2, 256, "a whole number from 2 to 256", 5)]
 NonNegative = Annotated[float, Limits(0, _LARGEST, "a finite number of at least 0", 0.001)]
 Positive = Annotated[float, Limits(_SMALLEST, _LARGEST, "a finite number above 0", 1.0)]
 AboveOne = Annotated[float, Limits(1 + 1e-6, _LARGEST, "a finite number above 1", 3.0)]

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import jax
 import pytest
@@ -9,6 +10,12 @@ flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=1"]
 if jax.__version_info__ < (0, 11):
     flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(flags)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_is_heard():
+    """A shell makes the jobs that it starts with `&` ignore it, and their children too."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -22,8 +22,13 @@ def tiny(env="CartPole-v1", generations=3, **changes):
     return dataclasses.replace(config, total_steps=steps)
 
 
+def some_devices(count):
+    """The default backend's, or the CPU's if that has too few."""
+    return (jax.devices() if jax.device_count() >= count else jax.devices("cpu"))[:count]
+
+
 def train(config, seed=0, devices=1, **options):
-    options = {"progress": False, "devices": jax.devices()[:devices]} | options
+    options = {"progress": False, "devices": some_devices(devices)} | options
     return epo_jax.train(config, jax.random.key(seed), **options)
 
 

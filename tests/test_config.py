@@ -54,7 +54,7 @@ from tests.probes import Aim
         ({"master": epo_jax.Master(), "num_genes": 1}, "needs a pool"),
         ({"diversity": epo_jax.Diversity(), "num_genes": 1}, "no genes"),
         ({"actor": Network(width=10**6)}, "Smaller networks"),
-        ({"rollout_length": 10**10}, "shorter rollout"),
+        ({"rollout_length": 10**9}, "shorter rollout"),
     ],
 )
 def test_bad_settings_are_refused_with_a_remedy(changes, message):

@@ -12,7 +12,7 @@ from epo_jax.algorithms.epo.losses import scaled_advantages
 from epo_jax.algorithms.epo.plan import make_plan
 from epo_jax.networks import encoders
 from epo_jax.ops.statistics import RunningMoments
-from tests.helpers import random_batch, tiny, train
+from tests.helpers import random_batch, some_devices, tiny, train
 from tests.test_pairs import COVERS, config_with
 
 HOST_CALL = r"custom_call @\S*callback|stablehlo\.(send|recv|infeed|outfeed)"
@@ -48,7 +48,9 @@ def test_the_gradient_of_a_batch_equals_one_devices(result):
     whole = jax.jit(gradient)(make_plan(CONFIG, 1, 2**32), batch)
     plan = make_plan(CONFIG, devices, 2**32)
     shares = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), batch)
-    pooled = jax.pmap(lambda share: gradient(plan, share), DEVICE_AXIS)(shares)
+    pooled = jax.pmap(
+        lambda share: gradient(plan, share), DEVICE_AXIS, devices=some_devices(devices)
+    )(shares)
     for found, expected in zip(jax.tree.leaves(pooled), jax.tree.leaves(whole), strict=True):
         np.testing.assert_allclose(found[-1], expected, atol=1e-5 * np.abs(expected).max())
 
@@ -56,7 +58,7 @@ def test_the_gradient_of_a_batch_equals_one_devices(result):
 def test_statistics_are_pooled():
     rows = np.float32(np.random.default_rng(0).normal(size=(4, 9, 2)) * np.arange(4)[:, None, None])
     start = RunningMoments.guess(rows[0])
-    pooled = jax.pmap(lambda share: start.update(share, "d"), "d")(rows)
+    pooled = jax.pmap(lambda share: start.update(share, "d"), "d", devices=some_devices(4))(rows)
     np.testing.assert_allclose(pooled.variance[0], rows.var(axis=(0, 1)), rtol=1e-5)
 
 
@@ -64,7 +66,7 @@ def test_statistics_are_pooled():
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_a_generation_lowers_for_accelerators_without_callbacks(platform, env):
     config = dataclasses.replace(CONFIG, env=env, continuous_head="beta")
-    init, step = build(config, devices=jax.devices()[:2])
+    init, step = build(config, devices=some_devices(2))
     state = jax.eval_shape(init, jax.random.key(0))
     module = jax.export.export(jax.jit(step), platforms=[platform])(state).mlir_module()
     assert "all_reduce" in module
@@ -75,7 +77,7 @@ def test_a_generation_lowers_for_accelerators_without_callbacks(platform, env):
     "config", [config_with(COVERS[0]), ESConfig(env="Acrobot-v1", variant="nsra")]
 )
 def test_all_options_and_evolution_strategies_lower_for_accelerators_too(config):
-    init, step = build(config, devices=jax.devices()[:2])
+    init, step = build(config, devices=some_devices(2))
     state = jax.eval_shape(init, jax.random.key(0))
     module = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(state).mlir_module()
     assert "all_reduce" in module and not re.search(HOST_CALL, module)

@@ -4,7 +4,7 @@ import numpy as np
 from flax import struct
 
 from epo_jax import Evolution, build
-from epo_jax.algorithms.epo.fitness import Scores, after_selection, score
+from epo_jax.algorithms.epo.fitness import Scores, after_selection, empty_round, score
 from epo_jax.algorithms.epo.plan import make_plan
 from epo_jax.rollout import collect, open_slots, start_keys
 from tests.helpers import tiny
@@ -37,9 +37,7 @@ class Game:
         )
         self.key = jax.random.key(0)
         self.slots = open_slots(self.plan.env, start_keys(self.key, (2, 3), config.same_starts))
-        self.slots = self.slots.replace(
-            carried={"returns": np.zeros((2, 3, config.fitness_episodes), np.float32)}
-        )
+        self.slots = self.slots.replace(carried=empty_round((2, 3), config.fitness_episodes))
         self.scores, self.windows = Scores.empty(3), []
 
     def until_scored(self, lengths):

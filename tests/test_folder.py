@@ -85,12 +85,12 @@ def test_any_other_change_is_refused_and_overwrites_nothing(folder):
 
 @pytest.mark.parametrize("damage", [lambda data: data[:9], lambda data: data[:-99] + bytes(99)])
 def test_a_damaged_checkpoint_falls_back_and_says_so(folder, finished, damage):
-    for path in contents(folder / "checkpoints" / "6"):
-        path.write_bytes(damage(path.read_bytes()))
+    path = folder / "checkpoints" / "6.msgpack"
+    path.write_bytes(damage(path.read_bytes()))
     (folder / "metrics.csv").write_text("steps\n1")
-    with pytest.warns(UserWarning, match="6 is damaged"):
+    with pytest.warns(UserWarning, match="6.msgpack is damaged"):
         assert load(folder).state.generation == 5
-    with pytest.warns(UserWarning, match="6 is damaged"):
+    with pytest.warns(UserWarning, match="6.msgpack is damaged"):
         assert_same_bits(train(CONFIG, run_dir=folder), finished[1])
     assert load(folder).state.generation == 6
     assert (folder / "metrics.csv").read_text() == (finished[0] / "metrics.csv").read_text()

@@ -12,7 +12,7 @@ from epo_jax.algorithms.es.plan import make_plan
 from epo_jax.algorithms.es.scoring import play_members
 from epo_jax.ops.strategies import novelty, pair_weights
 from examples import maze
-from tests.helpers import assert_finite, assert_same_bits, train
+from tests.helpers import assert_finite, assert_same_bits, some_devices, train
 from tests.probes import Aim, Probe
 
 KEY = jax.random.key(0)
@@ -41,7 +41,7 @@ def test_devices_and_slices_change_nothing_and_no_weights_travel():
     np.testing.assert_array_equal(one.metrics["steps"], spread.metrics["steps"])
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), one.state, spread.state)
 
-    init, step = epo_jax.build(config, devices=jax.devices()[:2])
+    init, step = epo_jax.build(config, devices=some_devices(2))
     text = jax.jit(step).lower(jax.eval_shape(init, KEY)).as_text()
     gathers = [line for line in text.splitlines() if "all_gather" in line]
     assert gathers and all(line.rstrip().endswith("tensor<12x2xf32>") for line in gathers)

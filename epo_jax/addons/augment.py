@@ -34,6 +34,8 @@ class Augment(AddOn):
         image = env.observations.image
         if image is None:
             raise ConfigError("augment needs observations that are one picture. Use augment=None.")
+        if self.reach and self.reach > 2**16:
+            raise ConfigError(f"augment.reach={self.reach} is far past any picture. 4 would work.")
         for kind in self.kinds:
             if kind in _COLORED and image[2] % 3:
                 need = "RGB frames"

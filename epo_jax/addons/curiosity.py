@@ -19,7 +19,7 @@ from epo_jax.ops.products import log_softmax
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.policy import Policy
 from epo_jax.rollout import Slots, Window
-from epo_jax.settings import Count, Fraction, NonNegative, Several
+from epo_jax.settings import Count, Fraction, Members, NonNegative
 
 _GAIN = math.sqrt(6)  # keeps a deep random network's outputs as varied as its inputs
 
@@ -64,12 +64,16 @@ class Curiosity(Learning):
     """The weight of the bonus beside the environment's reward."""
     width: Count = 64
     """Features in each layer of its models."""
-    models: Several = 5
+    models: Members = 5
     """Forward models, for "micm" and "disagreement"."""
     forward_share: Fraction = 0.2
     """The forward models' share of the loss. The inverse model has the rest."""
     discount: Fraction = 0.99
     """The discount in the sum whose deviation divides the bonus."""
+
+    def footprint(self, features: int, width: int) -> tuple[int, int]:
+        models = self.models if self.method in ("micm", "disagreement") else 1
+        return self.width * (features + self.width * (3 + 2 * models)), self.width * (2 + models)
 
     def start(self, key: Array, policy: Policy, slots: Slots) -> tuple[Own, Any]:
         network, x = self.network(policy), policy.normalize(slots.observation[0, 0])

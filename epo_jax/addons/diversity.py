@@ -14,7 +14,7 @@ from epo_jax.networks.layers import new_params
 from epo_jax.ops.products import log_softmax
 from epo_jax.policy import Policy
 from epo_jax.rollout import Slots, Window
-from epo_jax.settings import ConfigError, Count, Natural, NonNegative
+from epo_jax.settings import ConfigError, Count, Layers, Natural, NonNegative
 
 
 class Diversity(Learning):
@@ -34,7 +34,7 @@ class Diversity(Learning):
     """Generations that a new discriminator learns for before it gives any reward."""
     width: Count = 64
     """Features in each layer of the discriminator."""
-    depth: Count = 2
+    depth: Layers = 2
     """Layers of the discriminator."""
 
     def check(self, env: Environment, latents: bool) -> None:
@@ -42,6 +42,10 @@ class Diversity(Learning):
             raise ConfigError(
                 "diversity has no genes to tell apart with num_genes=1. num_genes=8 would work."
             )
+
+    def footprint(self, features: int, width: int) -> tuple[int, int]:
+        weights = self.width * (features + self.width * (3 + self.depth))
+        return weights, self.width * self.depth + features * (1 + self.time_gap // 16)
 
     def start(self, key: Array, policy: Policy, slots: Slots) -> tuple[Own, Any]:
         states = [policy.normalize(slots.observation)] * (2 if self.time_gap else 1)

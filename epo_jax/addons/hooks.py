@@ -33,6 +33,10 @@ class AddOn(Settings):
     def check(self, env: Environment, latents: bool) -> None:
         """Raise a `ConfigError` if it cannot work here. `latents`: whether there are genes."""
 
+    def footprint(self, features: int, width: int) -> tuple[int, int]:
+        """About how many weights it has, and numbers for each step. `width` is the actor's."""
+        return 0, 0
+
     def start(self, key: Array, policy: Policy, slots: Slots) -> tuple[Own, Any]:
         """Its first state, and what it first carries for each slot."""
         return Own(), None

@@ -45,6 +45,9 @@ class SPR(Learning):
     action_size: Count = 32
     """Numbers in an action's embedding."""
 
+    def footprint(self, features: int, width: int) -> tuple[int, int]:
+        return width * (3 * width + self.action_size), self.action_size
+
     def start(self, key: Array, policy: Policy, slots: Slots) -> tuple[Own, Any]:
         sizes = policy.actor.network.width, policy.env.actions.size
         inputs = self.network(policy), *(jnp.zeros(size, jnp.float32) for size in sizes)

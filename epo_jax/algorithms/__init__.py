@@ -17,9 +17,14 @@ class Method(NamedTuple):
     make_plan: Callable[..., Any]  # (config, devices, bytes on each) to a plan
     init: Callable[..., Any]  # (plan, key data, a policy to start from) to a state
     step: Callable[..., Any]  # (plan, state) to a state and a row of metrics
+    user_calls: Callable[..., Any]  # a plan to its user's functions by name, with inputs bound
 
 
 METHODS: dict[type, Method] = {
-    Config: Method("epo", epo_plan.make_plan, epo_state.init, epo_generation.step),
-    ESConfig: Method("es", es_plan.make_plan, es_generation.init, es_generation.step),
+    Config: Method(
+        "epo", epo_plan.make_plan, epo_state.init, epo_generation.step, epo_plan.user_calls
+    ),
+    ESConfig: Method(
+        "es", es_plan.make_plan, es_generation.init, es_generation.step, es_plan.user_calls
+    ),
 }

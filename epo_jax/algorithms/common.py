@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from epo_jax.envs import Environment, EnvSettings
 from epo_jax.envs.spaces import Continuous
 from epo_jax.networks import Network
+from epo_jax.ops.statistics import all_finite
 from epo_jax.settings import ConfigError, NonNegative, Positive, is_tracer
 
 DEVICE_AXIS = "devices"
@@ -61,6 +62,8 @@ class BasePlan(struct.PyTreeNode):
     env: Environment
     generations: Array
     devices: int = struct.field(pytree_node=False)
+    # Digests of the user's functions, which compare by identity and so hide their edits.
+    code: tuple[str, ...] = struct.field(pytree_node=False, default=(), kw_only=True)
 
     @property
     def axis(self) -> str | None:
@@ -99,6 +102,23 @@ def check_fit(config: AgentSettings, env: Environment, networks: dict[str, Netwo
             )
 
 
+def weights_of(network: Network, features: int, outputs: int) -> int:
+    """About how many a network has."""
+    layers = network.depth * (8 if network.torso == "lime" else 1) + 8 * bool(network.memory)
+    return network.width * (features + network.width * layers + outputs)
+
+
+def check_memory(needs: dict[str, float], memory: float) -> None:
+    """Refuse settings whose bytes, by name, add up to more than a device has."""
+    if sum(needs.values()) > memory:
+        name = max(needs, key=needs.__getitem__)
+        remedy = "Smaller networks" if name in ("actor", "critic") else "A smaller size"
+        raise ConfigError(
+            f"{name} needs about {needs[name] / 2**30:,.1f} GiB on each device, which has "
+            f"{memory / 2**30:,.1f} for everything. {remedy} would work."
+        )
+
+
 def make_optimizer(
     own: Any, rate: ArrayLike, decay: ArrayLike, max_norm: ArrayLike | None = None
 ) -> optax.GradientTransformation:
@@ -110,16 +130,9 @@ def make_optimizer(
     return optax.chain(clip, own(rate) if callable(own) else own)
 
 
-def fault(observations: Any, rewards: Any, weights: Any, axis: str | None) -> Array:
-    """The index in `FAULTS` of the first of these trees that is not finite, or 0."""
-    # x·0 is 0 unless x is infinite or NaN.
-    sums = [
-        sum((x * 0).sum() for x in jax.tree.leaves(tree))
-        for tree in (observations, rewards, weights)
-    ]
-    broken = jnp.array(sums, jnp.float32) != 0
-    broken = broken if axis is None else jax.lax.psum(broken, axis) > 0
-    return jnp.where(broken.any(), broken.argmax() + 1, 0)
+def fault(of_environment: Array, weights: Any) -> Array:
+    """An index in `FAULTS`: the environment's fault if it has one, or else that of `weights`."""
+    return jnp.where((of_environment > 0) | all_finite(weights), of_environment, len(FAULTS) - 1)
 
 
 def _scalar(path: tuple, value: Array) -> Array | np.float32:

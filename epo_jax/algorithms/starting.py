@@ -85,6 +85,9 @@ def _implied(start: Policy) -> dict[str, Any]:
     }
     if not start.sampled_latents:
         implied["num_genes"] = start.num_genes
+    parts = start.env.observations.parts
+    if any(part.as_numbers or part.choices for part in parts):
+        implied["one_hot_all"] = not any(part.as_numbers for part in parts)
     if start.genes is not None:
         implied["gene_size"] = start.genes.shape[-1]
     if start.actor.head in ("gaussian", "beta"):

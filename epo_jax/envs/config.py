@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from epo_jax.envs.protocol import Environment
+from epo_jax.fingerprints import raw
 from epo_jax.settings import TRACED, ConfigError, Settings
 
 LIBRARIES = ("gymnax", "gymnasium", "playground")
@@ -29,9 +30,8 @@ class Kwargs(dict[str, Any]):
 
 
 def _leaf_content(leaf: Any) -> Hashable:
-    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        with jax.ensure_compile_time_eval():
-            leaf = jax.random.key_data(leaf)
+    with jax.ensure_compile_time_eval():
+        leaf = raw(leaf)
     if isinstance(leaf, jax.Array | np.ndarray):
         return leaf.shape, leaf.dtype, np.asarray(leaf).tobytes()
     return leaf if isinstance(leaf, Hashable) else id(leaf)
@@ -39,11 +39,13 @@ def _leaf_content(leaf: Any) -> Hashable:
 
 class EnvSettings(Settings):
     env: Any
-    """An instance or an id, such as "CartPole-v1", "gymnasium:Taxi-v4" or "playground:FishSwim"."""
+    """An id such as "CartPole-v1" or "gymnasium:Taxi-v4", an instance, or a Gymnasium factory."""
     env_kwargs: Mapping[str, Any] | None = None
-    """Arguments for the constructor of the environment that the id names."""
+    """Arguments for the constructor of the environment that the id names, or for the factory."""
     env_params: Annotated[Any, TRACED] = None
     """The environment's `EnvParams`, or a dict of the fields to change in its defaults."""
+    one_hot_all: bool = True
+    """Whether `MultiDiscrete` observations, and `Discrete` ones with a `start`, are one-hot too."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,13 +57,20 @@ class EnvSettings(Settings):
     def make_env(self) -> Environment:
         library, env = _library_of(self.env)
         kwargs = self.env_kwargs or Kwargs()
-        if kwargs and not isinstance(env, str):
+        if kwargs and not (isinstance(env, str) or _is_factory(env)):
             raise ConfigError(f"env_kwargs={kwargs} cannot change an instance. Use None.")
         if library == "gymnax":
-            return adapter(library).adapt(env, kwargs, self.env_params)
+            return adapter(library).adapt(env, kwargs, self.env_params, self.one_hot_all)
         if self.env_params is not None:
             raise ConfigError(f"env_params is for gymnax. For {library}, use env_kwargs.")
+        if library == "gymnasium":
+            return adapter(library).adapt(env, kwargs, self.one_hot_all)
         return adapter(library).adapt(env, kwargs)
+
+    def check_env(self, env: Environment) -> None:
+        """Refuse to train on what `make_env` gave, if that cannot be what the user meant."""
+        if _library_of(self.env)[0] == "gymnax":
+            adapter("gymnax").check_time_limit(env, self.env_params)
 
 
 def adapter(library: str) -> ModuleType:
@@ -78,10 +87,16 @@ def import_extra(module: str, extra: str) -> ModuleType:
         ) from error
 
 
+def _is_factory(env: Any) -> bool:
+    return callable(env) and (isinstance(env, type) or not hasattr(env, "reset"))
+
+
 def _library_of(env: Any) -> tuple[str, Any]:
     if isinstance(env, str):
         prefix, _, name = env.partition(":")
         return (prefix, name) if prefix in LIBRARIES else ("gymnax", env)
+    if _is_factory(env) and not hasattr(env, "default_params"):
+        return "gymnasium", env
     marks = {"default_params": "gymnax", "mjx_model": "playground", "unwrapped": "gymnasium"}
     for mark, library in marks.items():
         if hasattr(env, mark) and not isinstance(env, type):

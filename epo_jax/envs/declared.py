@@ -11,9 +11,9 @@ from epo_jax.envs.spaces import Actions, Continuous, Discrete, MultiDiscrete, Ob
 from epo_jax.settings import ConfigError, is_tracer
 
 
-def observations_of(space: Any, example: Any) -> Observations:
+def observations_of(space: Any, example: Any, one_hot_all: bool) -> Observations:
     """Shapes come from a real observation, since declared ones are not always right."""
-    return Observations(tuple(_parts(space, example, ())))
+    return Observations(tuple(_parts(space, example, (), one_hot_all)))
 
 
 def actions_of(space: Any) -> Actions:
@@ -22,7 +22,10 @@ def actions_of(space: Any) -> Actions:
     if _is(space, "Box") and np.issubdtype(space.dtype, np.floating):
         shape = tuple(map(int, np.atleast_1d(space.shape)))
         low, high = (jnp.asarray(bound, jnp.float32) for bound in (space.low, space.high))
-        return Continuous(low, high, shape)
+        rounded = _is_double(space) and bool(
+            np.any(np.asarray(low) < space.low) or np.any(np.asarray(high) > space.high)
+        )
+        return Continuous(low, high, shape, rounded)
     ranges, structure = jax.tree.flatten(_ranges(space))
     choices, firsts = np.concatenate([x.reshape(2, -1) for x in ranges], axis=1).tolist()
     shapes = tuple(x.shape[1:] for x in ranges)
@@ -31,6 +34,10 @@ def actions_of(space: Any) -> Actions:
 
 def _is(space: Any, name: str) -> bool:
     return any(kind.__name__ == name for kind in type(space).__mro__)
+
+
+def _is_double(space: Any) -> bool:
+    return isinstance(space.low, np.ndarray) and space.low.dtype == np.float64
 
 
 def _ranges(space: Any) -> Any:
@@ -51,11 +58,11 @@ def _ranges(space: Any) -> Any:
     return np.stack(np.broadcast_arrays(choices, getattr(space, "start", 0))).astype(int)
 
 
-def _parts(space: Any, example: Any, path: tuple[Any, ...]) -> Iterator[Part]:
+def _parts(space: Any, example: Any, path: tuple[Any, ...], one_hot_all: bool) -> Iterator[Part]:
     if _is(space, "Dict") or _is(space, "Tuple"):
         keys = space.spaces if isinstance(space.spaces, Mapping) else range(len(space.spaces))
         for key in keys:
-            yield from _parts(space.spaces[key], example[key], (*path, key))
+            yield from _parts(space.spaces[key], example[key], (*path, key), one_hot_all)
     elif not isinstance(example, jax.ShapeDtypeStruct):
         raise ConfigError(
             f"env gives a {type(example).__name__} where its observation_space has a "
@@ -63,10 +70,12 @@ def _parts(space: Any, example: Any, path: tuple[Any, ...]) -> Iterator[Part]:
         )
     elif _is(space, "Discrete") and not getattr(space, "start", 0):
         yield Part(path, example.shape, categories=int(space.n))
+    elif (discrete := _is(space, "Discrete") or _is(space, "MultiDiscrete")) and one_hot_all:
+        choices, firsts = (np.broadcast_to(x, example.shape).ravel() for x in _ranges(space))
+        yield Part(path, example.shape, firsts=(*firsts.tolist(),), choices=(*choices.tolist(),))
     else:
-        yield Part(
-            path, example.shape, scale=_scale(space, example), pixels=example.dtype == np.uint8
-        )
+        scale, pixels = _scale(space, example), example.dtype == np.uint8
+        yield Part(path, example.shape, scale=scale, pixels=pixels, as_numbers=discrete)
 
 
 def _scale(space: Any, example: jax.ShapeDtypeStruct) -> float:

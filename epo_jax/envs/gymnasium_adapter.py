@@ -1,8 +1,8 @@
 """Gymnasium environments. The compiled program calls out to the host for each batch of steps."""
 
+import contextlib
 import copy
 import functools
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,60 +14,15 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
+from epo_jax.envs import gymnasium_copies
 from epo_jax.envs.declared import actions_of, observations_of
+from epo_jax.envs.gymnasium_host import ClosedError, Host
 from epo_jax.envs.protocol import Transition
 from epo_jax.envs.spaces import Actions, Observations
-from epo_jax.settings import ConfigError, suggest
+from epo_jax.settings import ConfigError, is_tracer, suggest
 
 _TICKET = jax.ShapeDtypeStruct((), np.int32)
-_ENDED = -1
-
-
-class Host:
-    """The live environments. A state on the device is a ticket for one, good for one step."""
-
-    def __init__(self, make: Callable[..., gymnasium.Env]) -> None:
-        self.make, self.sample = make, make()
-        self.idle = [self.sample]
-        self.live: dict[int, gymnasium.Env] = {}
-        self.tickets = itertools.cycle(range(2**31))
-        self.blank = jax.tree.map(np.zeros_like, self.sample.observation_space.sample())
-        self.shapes = jax.eval_shape(lambda x: x, self.blank)
-
-    def reset(self, seed: np.ndarray, needed: np.ndarray) -> tuple[Any, ...]:
-        if not needed:
-            return _ENDED, self.blank
-        try:
-            env = self.idle.pop()  # devices call at the same time, so no test comes first
-        except IndexError:
-            env = self.make()
-        return self._keep(env), env.reset(seed=int(seed))[0]
-
-    def step(self, ticket: np.ndarray, action: Any) -> tuple[Any, ...]:
-        if ticket == _ENDED:
-            return _ENDED, Transition(self.blank, 0.0, True, False)
-        env = self.live.pop(int(ticket), None)
-        if env is None:
-            raise ValueError("A state of a Gymnasium environment can be stepped only once.")
-        *outcome, _ = env.step(action)
-        if outcome[2] or outcome[3]:
-            outcome[0] = copy.deepcopy(outcome[0])  # another device may reset it at once
-            self.idle.append(env)
-            return _ENDED, Transition(*outcome)
-        return self._keep(env), Transition(*outcome)
-
-    def filmed(self) -> gymnasium.Env:
-        """A new environment whose `render` returns pixels."""
-        if self.sample.render_mode == "rgb_array":
-            return self.make()
-        if self.sample.spec is None or "rgb_array" not in self.sample.metadata["render_modes"]:
-            raise ValueError("This environment was not made with render_mode='rgb_array'.")
-        return gymnasium.make(self.sample.spec, render_mode="rgb_array")
-
-    def _keep(self, env: gymnasium.Env) -> int:
-        ticket = next(self.tickets)
-        self.live[ticket] = env
-        return ticket
+_hosts: dict[tuple[Any, ...], Host] = {}  # a new host would compile everything anew
 
 
 class Gymnasium(struct.PyTreeNode):
@@ -79,48 +34,123 @@ class Gymnasium(struct.PyTreeNode):
 
     def reset(self, key: Array, needed: ArrayLike = True) -> tuple[Any, Any]:
         seed = jax.random.bits(key, dtype=jnp.uint32)
-        return _call(self.host.reset, (_TICKET, self.host.shapes), seed, jnp.asarray(needed))
+        return self._call(self.host.reset, _shapes(self.host.blank), seed, jnp.asarray(needed))
 
     def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Transition]:
         reward, flag = (jax.ShapeDtypeStruct((), dtype) for dtype in (np.float32, bool))
-        outcome = Transition(self.host.shapes, reward, flag, flag)
-        return _call(self.host.step, (_TICKET, outcome), state, action)
+        outcome = Transition(_shapes(self.host.blank), reward, flag, flag)
+        return self._call(self.host.step, outcome, state, action)
 
+    def current(self) -> "Gymnasium":
+        _check_source(self.host.make)
+        self.host.close_idle()
+        return self
 
-def _call(function: Callable[..., Any], shapes: Any, *arguments: Any) -> Any:
-    """`function` on the host. Under `jax.vmap`, one call serves the whole batch."""
-    structure: Any
-    specs, structure = jax.tree.flatten(shapes)
+    def session(self) -> contextlib.AbstractContextManager[None]:
+        return self.host.session()
 
-    def batched(*arguments: Any) -> Any:
-        arrays, inputs = jax.tree.flatten(jax.tree.map(np.array, arguments))
-        batch = arrays[0].shape  # the first argument is a scalar
-        results = [np.empty(batch + spec.shape, spec.dtype) for spec in specs]
-        for index in np.ndindex(batch):
-            values = function(*jax.tree.unflatten(inputs, (array[index] for array in arrays)))
-            for result, value in zip(results, structure.flatten_up_to(values), strict=True):
-                result[index] = value
-        return jax.tree.unflatten(structure, results)
+    def close(self, states: Any) -> None:
+        def close(tickets: np.ndarray) -> None:
+            self.host.release(tickets)
+            self.host.close_idle()
 
-    return jax.pure_callback(batched, shapes, *arguments, vmap_method="broadcast_all")
+        jax.debug.callback(close, states)
+
+    def typed(self, action: Any) -> Any:
+        return action if is_tracer(action) else self.host.typed(action)
+
+    def description(self) -> dict[str, Any]:
+        """The spec, and the numbers that the environment holds after a seeded episode."""
+
+        def once() -> dict[str, Any]:
+            with contextlib.closing(self.host.make()) as env:
+                gymnasium_copies.play(env)
+                held = gymnasium_copies.plain_attributes(env.unwrapped)
+                found = (dict(env.spec.kwargs) if env.spec else {}) | {
+                    name: value
+                    for name, value in held.items()
+                    if isinstance(value, int | float) and not name.startswith("_")
+                }
+            found.pop("render_mode", None)
+            return found
+
+        first, second = once(), once()  # a clock differs between them, and is no setting
+        return {name: value for name, value in first.items() if str(value) == str(second.get(name))}
+
+    def _call(self, function: Callable[..., Any], shapes: Any, *arguments: Any) -> Any:
+        """`function` on the host. Under `jax.vmap`, one call serves the whole batch."""
+        structure: Any
+        specs, structure = jax.tree.flatten((_TICKET, shapes))
+
+        def batched(*arguments: Any) -> Any:
+            arrays, inputs = jax.tree.flatten(jax.tree.map(np.array, arguments))
+            batch = arrays[0].shape  # the first argument is a scalar
+            results = [np.empty(batch + spec.shape, spec.dtype) for spec in specs]
+            try:
+                for index in np.ndindex(batch):
+                    values = function(*jax.tree.unflatten(inputs, (x[index] for x in arrays)))
+                    for result, value in zip(results, structure.flatten_up_to(values), strict=True):
+                        result[index] = value
+            except Exception as error:
+                self.host.error = None if isinstance(error, ClosedError) else error
+                raise
+            return jax.tree.unflatten(structure, results)
+
+        return jax.pure_callback(
+            batched, (_TICKET, shapes), *arguments, vmap_method="broadcast_all"
+        )
 
 
 def names() -> list[str]:
     return list(gymnasium.registry)
 
 
-@functools.cache  # a new host would compile everything anew
-def adapt(env: Any, kwargs: Mapping[str, Any]) -> Gymnasium:
-    """The adapter for an id, or for an instance, which is copied."""
+def adapt(env: Any, kwargs: Mapping[str, Any], one_hot_all: bool) -> Gymnasium:
+    """The adapter for an id, a factory, or an instance, which is copied whenever one is needed."""
     if isinstance(env, str) and env not in gymnasium.registry:  # `make` would import a module
         raise ConfigError(f"env={env!r} is not in Gymnasium. {suggest(env, names())}")
-    make = functools.partial(gymnasium.make if isinstance(env, str) else copy.deepcopy, env)
+    if isinstance(env, gymnasium.Env):
+        make = functools.partial(copy.deepcopy, env)
+    elif isinstance(env, str):
+        make = functools.partial(gymnasium.make, env, **kwargs)
+    else:
+        make = functools.partial(env, **kwargs)
+    _check_source(make)
     try:
-        host = Host(functools.partial(make, **kwargs))
+        sample = make()
     except (TypeError, gymnasium.error.DependencyNotInstalled) as error:
         raise ConfigError(f"env={env!r} with env_kwargs={kwargs} cannot start: {error}") from error
-    sample = host.sample
-    with jax.ensure_compile_time_eval():
+    if not isinstance(sample, gymnasium.Env):
+        raise ConfigError(
+            f"env={env!r} must return a Gymnasium environment, not {sample!r}. For other "
+            "libraries, an instance would work."
+        )
+    if callable(env):
+        _check_factory(env, sample, make())
+    with contextlib.closing(sample), jax.ensure_compile_time_eval():
         actions = actions_of(sample.action_space)
-    limit = sample.spec.max_episode_steps if sample.spec else None
-    return Gymnasium(actions, observations_of(sample.observation_space, host.shapes), limit, host)
+        spaces = sample.observation_space, sample.action_space
+        blank, action = (jax.tree.map(np.zeros_like, copy.deepcopy(x).sample()) for x in spaces)
+        observations = observations_of(spaces[0], _shapes(blank), one_hot_all)
+        limit = sample.spec.max_episode_steps if sample.spec else None
+    known_as = env if isinstance(env, str) else id(env), kwargs, repr(spaces)
+    host = _hosts.setdefault(known_as, Host(make, blank, action))
+    host.close_idle()  # they are from before any edit
+    return Gymnasium(actions, observations, limit, host)
+
+
+def _check_source(make: Any) -> None:
+    if make.func is copy.deepcopy:
+        gymnasium_copies.check_copies(*make.args)
+
+
+def _check_factory(factory: Any, first: gymnasium.Env, second: gymnasium.Env) -> None:
+    if first.unwrapped is second.unwrapped:
+        raise ConfigError(
+            f"env={factory!r} returns the same environment each time. A new one would work."
+        )
+    second.close()
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.eval_shape(lambda x: x, tree)

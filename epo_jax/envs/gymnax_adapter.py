@@ -14,8 +14,9 @@ from jax.typing import ArrayLike
 
 from epo_jax.envs.declared import actions_of, observations_of
 from epo_jax.envs.deferring import deferred
-from epo_jax.envs.protocol import Transition
+from epo_jax.envs.protocol import OnDevice, Transition, one_step
 from epo_jax.envs.spaces import Actions, Observations
+from epo_jax.fingerprints import Snapshot, fresh_copy
 from epo_jax.settings import ConfigError, is_tracer, suggest
 
 # gymnax imports these for its drawings alone, and they take a third of a warm start.
@@ -26,25 +27,40 @@ with deferred("seaborn", "matplotlib.pyplot"):
 _BINARY = ("gymnax.environments.minatar.", "gymnax.environments.bsuite.deep_sea")
 
 
-class Gymnax(struct.PyTreeNode):
+class Wrapped(struct.PyTreeNode):
+    """The state of an environment with a `step` of its own, which resets as an episode ends."""
+
+    inner: Any
+    observation: Any  # the latest
+    faithful: Array  # whether info["final_observation"] has been what `step` returned
+
+
+class Gymnax(OnDevice, struct.PyTreeNode):
     params: Any
     actions: Actions
     observations: Observations = struct.field(pytree_node=False)
-    env: Any = struct.field(pytree_node=False)
-    on_host = False
+    snapshot: Snapshot = struct.field(pytree_node=False)
 
     @property
-    def time_limit(self) -> int | None:
-        limit = getattr(self.params, "max_steps_in_episode", None)
-        return None if limit is None or is_tracer(limit) else int(limit)
+    def env(self) -> Any:
+        return self.snapshot.copy
+
+    @property
+    def time_limit(self) -> Any:
+        return getattr(self.params, "max_steps_in_episode", None)
 
     def reset(self, key: Array, needed: ArrayLike = True) -> tuple[Any, Any]:
         observation, state = self.env.reset(key, self.params)
-        return state, self._compact(observation)
+        observation = self._compact(observation)
+        if _has_own_step(self.env):
+            state = Wrapped(state, _inexact(observation), jnp.array(True))
+        return state, observation
 
     def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Transition]:
         env, params = self.env, self.params
-        if getattr(type(env), "step", None) is environment.Environment.step:
+        if _has_own_step(env):
+            state, (observation, reward, terminated, truncated) = self._own_step(key, state, action)
+        elif type(env).step is environment.Environment.step:
             # The stock `step` adds only a reset, which the caller would throw away.
             observation, state, reward, terminated, _ = env.step_env(key, state, action, params)
             truncated = env.is_truncated(state, params)
@@ -58,6 +74,37 @@ class Gymnax(struct.PyTreeNode):
             jnp.asarray(truncated, bool).reshape(()),
         )
 
+    def current(self) -> "Gymnax":
+        return self if self.snapshot.digest is None else self._taken(self.snapshot.instance)
+
+    def description(self) -> dict[str, Any]:
+        return {}
+
+    def _taken(self, instance: Any) -> "Gymnax":
+        def play(env: Any, adapter: Gymnax) -> Any:
+            return one_step(adapter.replace(snapshot=Snapshot.of(env, None)))
+
+        return self.replace(snapshot=Snapshot.of(instance, play, self))
+
+    def _own_step(self, key: Array, state: Wrapped, action: Any) -> tuple[Wrapped, Transition]:
+        """The agent sees what `step` returns, but at an ending that is the next episode's start.
+
+        gymnax's `final_observation` then serves if the wrapper keeps it in step. If not, it is in
+        other units, and the observation before the ending stands in for it.
+        """
+        shown, inner, reward, terminated, truncated, info = self.env.step(
+            key, state.inner, action, self.params
+        )
+        ended = jnp.logical_or(terminated, truncated).reshape(())
+        final, last, faithful = info.get("final_observation"), state.observation, state.faithful
+        if jax.tree.map(jnp.shape, final) == jax.tree.map(jnp.shape, shown):
+            last = jax.tree.map(lambda a, b: jnp.where(faithful, a, b), final, last)
+            same = jax.tree.leaves(jax.tree.map(jnp.array_equal, final, shown))
+            faithful &= jnp.all(jnp.array(same))
+        seen = jax.tree.map(lambda a, b: jnp.where(ended, a, b).astype(b.dtype), last, shown)
+        state = Wrapped(inner, _inexact(seen), faithful)
+        return state, Transition(seen, reward, terminated, truncated)
+
     def _compact(self, observation: Any) -> Any:
         """Bytes for pictures that hold only 0 and 1: a quarter of the memory to fill and read."""
         binary = type(self.env).__module__.startswith(_BINARY)
@@ -68,15 +115,69 @@ def names() -> list[str]:
     return list(gymnax.registered_envs)
 
 
-def adapt(env: Any, kwargs: Mapping[str, Any], params: Any) -> Gymnax:
+def adapt(env: Any, kwargs: Mapping[str, Any], given: Any, one_hot_all: bool) -> Gymnax:
     """The adapter for an id or an instance. `kwargs` must be hashable."""
-    if isinstance(env, str):
-        env = _make(env, kwargs)
-    params = _params(env.default_params, params)
+    instance = _make(env, kwargs) if isinstance(env, str) else env
+    stock = isinstance(env, str) and _is_stock(instance)
+    params = _params(instance.default_params, given)
+    _check_integers(params)
+    env = instance if stock else fresh_copy(instance)
     first, _ = jax.eval_shape(lambda: env.reset(jax.random.key(0), params))
     with jax.ensure_compile_time_eval():  # under an outer jit, bounds must still be readable
-        observations = observations_of(env.observation_space(params), first)
-        return Gymnax(params, actions_of(env.action_space(params)), observations, env)
+        observations = observations_of(env.observation_space(params), first, one_hot_all)
+        actions = actions_of(env.action_space(params))
+    adapter = Gymnax(params, actions, observations, Snapshot.of(instance, None))
+    return adapter if stock else adapter._taken(instance)
+
+
+def check_time_limit(adapter: Gymnax, given: Any) -> None:
+    """Refuse gymnax's default limit of one step, where it cuts episodes that would go on."""
+    name, params = "max_steps_in_episode", adapter.params
+    owner = next((kind for kind in type(params).__mro__ if name in vars(kind)), None)
+    chosen = isinstance(given, Mapping) and name in given
+    if owner is not environment.EnvParams or chosen or is_tracer(adapter):
+        return
+    if adapter.time_limit != 1:
+        return
+
+    @jax.jit
+    def first_steps_end(limit: int) -> Array:
+        longer = adapter.replace(params=params.replace(**{name: limit}))
+        outcome = jax.vmap(lambda key: one_step(longer, key)[1][1])(keys)
+        return (outcome.terminated | outcome.truncated).all()
+
+    with jax.ensure_compile_time_eval():
+        keys = jax.random.split(jax.random.key(0), 16)
+        if first_steps_end(1) and not first_steps_end(1000):
+            raise ConfigError(
+                f"env leaves {name} at gymnax's default of 1, so every episode would be one step "
+                f"long. Set it in its EnvParams, or give env_params={{{name!r}: 1000}}, with 1 if "
+                "that is meant."
+            )
+
+
+def _inexact(observation: Any) -> Any:
+    """Some environments start with whole numbers, and go on with fractions."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), observation)
+
+
+def _is_stock(env: Any) -> bool:
+    return type(env).__module__.startswith("gymnax.environments.")
+
+
+def _has_own_step(env: Any) -> bool:
+    step = getattr(env.step, "__module__", None) or ""
+    return not (isinstance(env, environment.Environment) and step.startswith("gymnax."))
+
+
+def _check_integers(params: Any) -> None:
+    for path, value in jax.tree.leaves_with_path(params):
+        if isinstance(value, int | np.integer) and abs(int(value)) >= 2**31:
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            raise ConfigError(
+                f"env_params[{name!r}]={value} does not fit JAX's integers. At most "
+                f"{2**31 - 1} would work."
+            )
 
 
 @functools.cache  # environments compare by identity, so a new one would compile everything anew

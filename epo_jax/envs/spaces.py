@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -20,10 +21,17 @@ class Part(NamedTuple):
     categories: int | None = None  # for a discrete part, which becomes one-hot
     scale: float = 1.0  # the largest size that its numbers should have
     pixels: bool = False  # whether they are uint8
+    firsts: tuple[int, ...] = ()  # for discrete numbers of any other kind: where each starts,
+    choices: tuple[int, ...] = ()  # and how many values it has
+    as_numbers: bool = False  # whether it is discrete, but `one_hot_all` is off
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * (self.categories or 1)
+        return sum(self.choices) or math.prod(self.shape) * (self.categories or 1)
+
+    @property
+    def discrete(self) -> bool:
+        return bool(self.categories or self.choices)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Observations:
     def image(self) -> tuple[int, int, int] | None:
         """(height, width, channels), if the observation is one picture."""
         part, *others = self.parts
-        if others or part.categories or len(part.shape) not in (2, 3):
+        if others or part.discrete or len(part.shape) not in (2, 3):
             return None
         height, width, channels, *_ = *part.shape, 1
         return height, width, channels
@@ -60,6 +68,11 @@ class Observations:
                 )
             if part.categories:
                 array = jax.nn.one_hot(array.astype(jnp.int32), part.categories)
+            elif part.choices:
+                indices = array.reshape(*batch, -1).astype(jnp.int32) - np.array(part.firsts)
+                owners = np.repeat(np.arange(len(part.choices)), part.choices)
+                values = np.concatenate([np.arange(count) for count in part.choices])
+                array = (indices[..., owners] == values).astype(jnp.float32)
             columns.append(array.reshape(*batch, part.size))
         dtype = jnp.uint8 if all(x.dtype == jnp.uint8 for x in columns) else jnp.float32
         return jnp.concatenate(columns, axis=-1, dtype=dtype)
@@ -78,6 +91,10 @@ class Discrete(struct.PyTreeNode):
     def encode(self, action: Array) -> Array:
         """An action as `size` numbers for a network to read."""
         return jax.nn.one_hot(action, self.size, dtype=jnp.float32)
+
+    def sample(self, key: Array) -> Array:
+        """A uniformly random action, as the networks give them."""
+        return jax.random.randint(key, (), 0, self.size)
 
 
 class MultiDiscrete(struct.PyTreeNode):
@@ -103,11 +120,15 @@ class MultiDiscrete(struct.PyTreeNode):
         parts = [jax.nn.one_hot(action[..., i], n) for i, n in enumerate(self.choices)]
         return jnp.concatenate(parts, axis=-1, dtype=jnp.float32)
 
+    def sample(self, key: Array) -> Array:
+        return jax.random.randint(key, (len(self.choices),), 0, jnp.array(self.choices))
+
 
 class Continuous(struct.PyTreeNode):
     low: Array
     high: Array
     shape: tuple[int, ...] = struct.field(pytree_node=False)
+    rounded: bool = struct.field(pytree_node=False, default=False)  # outwards, from float64
 
     @property
     def size(self) -> int:
@@ -122,10 +143,17 @@ class Continuous(struct.PyTreeNode):
         """Stretch [−1, 1] over the bounds where there are two, and clip to whichever there are."""
         action = action.reshape(action.shape[:-1] + self.shape)
         low, high = jnp.where(self.bounded, self.low, -1), jnp.where(self.bounded, self.high, 1)
-        return jnp.clip((high + low) / 2 + action * (high - low) / 2, self.low, self.high)
+        action = (high + low) / 2 + action * (high - low) / 2
+        if self.rounded:
+            low, high = jnp.nextafter(self.low, self.high), jnp.nextafter(self.high, self.low)
+            return jnp.clip(action, low, high)
+        return jnp.clip(action, self.low, self.high)
 
     def encode(self, action: Array) -> Array:
         return action
+
+    def sample(self, key: Array) -> Array:
+        return jax.random.uniform(key, (self.size,), jnp.float32, -1, 1)
 
 
 Actions = Discrete | MultiDiscrete | Continuous

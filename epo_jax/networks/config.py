@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from epo_jax.settings import Count, Settings
+from epo_jax.settings import Count, Layers, Settings
 
 
 class Network(Settings):
@@ -12,7 +12,7 @@ class Network(Settings):
     """Residual blocks that each read a learned mix of earlier ones, or plain dense layers."""
     width: Count = 64
     """Features in each layer."""
-    depth: Count = 2
+    depth: Layers = 2
     """Residual blocks, or hidden layers."""
     activation: Literal["silu", "tanh", "relu", "elu", "gelu"] | None = None
     """The torso's nonlinearity. None is SiLU for "lime" and tanh for "mlp"."""

@@ -28,6 +28,9 @@ _DISTRIBUTIONS: dict[str, Any] = {
     "beta": distributions.Beta,
 }
 
+# Without a reward the entropy bonus would widen a Gaussian for ever. Actions span 2.
+_LOG_DEVIATIONS = math.log(1e-4), math.log(2.0)
+
 
 class Pass(NamedTuple):
     """All that one pass through a network gives."""
@@ -87,6 +90,13 @@ class Actor(nn.Module):
     @nn.nowrap
     def _noise_shape(self) -> tuple[int, ...]:
         return (len(self.actions), max(self.actions)) if self.head == "choices" else (self.actions,)
+
+
+def bound_deviation(params: dict[str, Any]) -> dict[str, Any]:
+    """An actor's parameters, with any Gaussian's deviation brought back within its bounds."""
+    if "log_deviation" not in params:
+        return params
+    return params | {"log_deviation": jnp.clip(params["log_deviation"], *_LOG_DEVIATIONS)}
 
 
 class Critic(nn.Module):

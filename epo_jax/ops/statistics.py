@@ -1,16 +1,24 @@
 """Means and variances: of one batch, and running over all batches so far."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from epo_jax.ops.pooling import pooled_mean, pooled_sum
+from epo_jax.ops.pooling import gathered, pooled_mean, pooled_sum
 
 
 def moments(rows: Array, axis_name: str | None = None) -> tuple[Array, Array]:
     """Mean and biased variance over the first axis, and over devices with equally many rows."""
     mean = pooled_mean(rows.mean(axis=0), axis_name)
     return mean, pooled_mean(jnp.square(rows - mean).mean(axis=0), axis_name)
+
+
+def all_finite(tree: Any) -> Array:
+    """Whether no array in the tree holds a NaN or an infinity, for which alone x·0 is not 0."""
+    return jnp.asarray(sum((x * 0).sum() for x in jax.tree.leaves(tree))) == 0
 
 
 class RunningMoments(struct.PyTreeNode):
@@ -28,14 +36,22 @@ class RunningMoments(struct.PyTreeNode):
     @classmethod
     def guess(cls, samples: Array, axis_name: str | None = None) -> "RunningMoments":
         """Statistics to use until the first `update`, which replaces them whole."""
-        mean, variance = moments(samples.reshape(-1, samples.shape[-1]), axis_name)
+        rows = samples.reshape(-1, samples.shape[-1])
+        rows = gathered(rows[:: -(-len(rows) // 64)], axis_name)
+        # Medians, so that no glitch counts.
+        middle = jnp.sort(rows, axis=0)[len(rows) // 2]
+        variance = jnp.sort(jnp.square(rows - middle), axis=0)[len(rows) // 2]
         # First observations vary far less than later ones will.
-        return cls(mean, jnp.maximum(variance, 1.0), jnp.zeros((), mean.dtype))
+        return cls(middle, jnp.maximum(variance, 1.0), jnp.zeros((), middle.dtype))
 
-    def update(self, samples: Array, axis_name: str | None = None) -> "RunningMoments":
-        """Take in `samples`, of shape [..., features]."""
+    def update(
+        self, samples: Array, axis_name: str | None = None, reach: Array | None = None
+    ) -> "RunningMoments":
+        """Take in `samples`, of shape [..., features], each as at most `reach` from the mean."""
         # Summing offsets keeps float32's digits when the mean is far from zero.
         offsets = (samples - self.mean).reshape(-1, samples.shape[-1])
+        if reach is not None:
+            offsets = jnp.clip(offsets, -reach, reach)
         shift, variance = moments(offsets, axis_name)
         return self.merge(shift, variance, pooled_sum(float(len(offsets)), axis_name))
 

@@ -47,6 +47,25 @@ def novelty(behaviors: Array, archive: Array, filled: ArrayLike, neighbors: int)
     return jnp.sqrt(nearest).mean(axis=-1, where=jnp.isfinite(nearest))
 
 
+def tested_return(returns: Array) -> tuple[Array, Array]:
+    """The mean of a policy's returns, or −∞ if none is finite, and its standard error.
+
+    One return far above three or more others is a glitch, and counts as ten times their spread
+    above them.
+
+    >>> [float(x) for x in tested_return(jnp.array([2.0, 2.0, 1e9, 2.0, jnp.nan]))]
+    [2.0, 0.0]
+    """
+    finite = jnp.isfinite(returns)
+    count = finite.sum()
+    if len(returns) > 3:
+        second, lowest = jnp.sort(comparable(returns))[-2], jnp.nanmin(returns)
+        capped = jnp.minimum(returns, second + 10 * (second - lowest))
+        returns = jnp.where(count > 3, capped, returns)
+    error = jnp.sqrt(returns.var(where=finite) / jnp.maximum(count - 1, 1))
+    return comparable(returns.mean(where=finite)), jnp.nan_to_num(error)
+
+
 def adapt_weight(
     weight: Array, waited: Array, improved: Array, step: ArrayLike, patience: int, floor: ArrayLike
 ) -> tuple[Array, Array]:

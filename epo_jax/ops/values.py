@@ -15,7 +15,7 @@ class ValueRange(struct.PyTreeNode):
     Outputs have shape [..., bins]. Several bins are an HL-Gauss histogram over the range. One is
     a squared-error critic's number, with −1 and 1 at the range's ends.
 
-    Unless `fixed`, the range starts as [0, 0] and grows to hold every target. It then has no
+    Unless `fixed`, the range starts as [0, 0] and grows to hold the targets. It then has no
     unit of its own, so learning is the same at any reward scale.
     """
 

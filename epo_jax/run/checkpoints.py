@@ -1,31 +1,33 @@
-"""States on disk: an orbax checkpoint for each saved generation.
+"""States on disk: one file for each saved generation.
 
-Each holds one array of bytes: a SHA-256, then the named arrays in flax's msgpack format. Orbax
-takes milliseconds for every array, and leaves the others' tasks running when one fails.
+It holds a SHA-256, then the named arrays in flax's msgpack format.
 """
 
 import hashlib
-import logging
+import os
 import shutil
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from flax import serialization
+from zstandard import ZstdError
+
+from epo_jax.fingerprints import is_key, raw
+from epo_jax.run import format_1
 
 Arrays = dict[str, np.ndarray]
 
 KEPT = 3
+_SUFFIX = ".msgpack"
 
 
 def to_arrays(tree: Any) -> Arrays:
     """A tree's arrays by path, on the host."""
-    return {
-        _name(path): np.array(jax.random.key_data(x) if _is_key(x) else x)
-        for path, x in jax.tree.leaves_with_path(tree)
-    }
+    return {_name(path): np.asarray(raw(x)) for path, x in jax.tree.leaves_with_path(tree)}
 
 
 def from_arrays(arrays: Arrays, like: Any) -> Any:
@@ -35,9 +37,13 @@ def from_arrays(arrays: Arrays, like: Any) -> Any:
         if _name(path) not in arrays:
             raise ValueError(f"The checkpoint has no {_name(path)}. Is this the run's environment?")
         array: Any = arrays[_name(path)]
-        return jax.random.wrap_key_data(array) if _is_key(example) else array
+        return jax.random.wrap_key_data(array) if is_key(example) else array
 
     return jax.tree.map_with_path(find, like)
+
+
+def under(arrays: Arrays, prefix: str) -> Arrays:
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
 
 
 def digest(arrays: Arrays) -> str:
@@ -49,29 +55,48 @@ def digest(arrays: Arrays) -> str:
 
 def generations(folder: Path) -> list[int]:
     """Those that have a checkpoint, from the oldest."""
-    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+    return [generation for generation, _ in _listed(folder)]
 
 
 def save(folder: Path, generation: int, arrays: Arrays) -> None:
-    """Write a checkpoint, which appears whole or not at all, and only then drop the oldest."""
-    for unfinished in folder.glob("*.orbax-checkpoint-tmp*"):
-        shutil.rmtree(unfinished)
+    """Write a checkpoint and read it back, and only then drop the oldest."""
+    folder.mkdir(exist_ok=True)
     packed = serialization.msgpack_serialize(arrays)
-    sealed = np.frombuffer(hashlib.sha256(packed).digest() + packed, np.uint8)
-    _checkpointer().save(folder / str(generation), {"run": sealed})
-    for old in generations(folder)[:-KEPT]:
-        shutil.rmtree(folder / str(old))
+    checksum, path = hashlib.sha256(packed).digest(), folder / f"{generation}{_SUFFIX}"
+    write_whole(path, [checksum, packed])
+    with path.open("rb") as file:
+        intact = file.read(32) == checksum == hashlib.file_digest(file, "sha256").digest()
+    if not intact:
+        path.unlink()
+        raise OSError(f"{path.name} does not read back as it was written")
+    for _, old in _listed(folder)[:-KEPT]:
+        shutil.rmtree(old) if old.is_dir() else old.unlink()
+
+
+def write_whole(path: Path, pieces: Iterable[bytes]) -> None:
+    """Write a file that appears whole or not at all."""
+    draft = path.with_name(".epo_jax.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def restore(folder: Path) -> tuple[int, Arrays] | None:
     """The newest checkpoint that is intact, or None if none was ever written."""
-    newest_first = generations(folder)[::-1]
-    for generation in newest_first:
+    newest_first = _listed(folder)[::-1]
+    for generation, path in newest_first:
         try:
-            return generation, _read(folder / str(generation))
-        except Exception as error:  # orbax and tensorstore raise many kinds
-            message = f"The checkpoint {folder / str(generation)} is damaged ({brief(error)})."
+            arrays = _read(path)
+        except (OSError, ValueError, ZstdError) as error:
+            message = f"The checkpoint {path} is damaged ({error})."
             warnings.warn(f"{message} Falling back to the one before.", stacklevel=2)
+        else:
+            return generation, format_1.migrate(arrays) if path.is_dir() else arrays
     if newest_first:
         raise OSError(
             f"Every checkpoint in {folder} is damaged. Use another run_dir to start over."
@@ -81,44 +106,23 @@ def restore(folder: Path) -> tuple[int, Arrays] | None:
 
 def set_aside(folder: Path, after: int) -> None:
     """Rename the damaged checkpoints past a generation, so that their places can be written."""
-    for generation in generations(folder):
+    for generation, path in _listed(folder):
         if generation > after:
             earlier = len(list(folder.glob(f"{generation}.damaged*")))
-            (folder / str(generation)).rename(folder / f"{generation}.damaged{earlier or ''}")
+            path.rename(folder / f"{generation}.damaged{earlier or ''}")
 
 
-def brief(error: Exception) -> str:
-    """An error's first line, without tensorstore's list of source locations."""
-    return (str(error) or type(error).__name__).splitlines()[0].split(" [source locations")[0][:300]
+def _listed(folder: Path) -> list[tuple[int, Path]]:
+    named = ((path.name.removesuffix(_SUFFIX), path) for path in folder.glob("*"))
+    return sorted((int(name), path) for name, path in named if name.isdecimal())
 
 
 def _read(path: Path) -> Arrays:
-    sealed = np.asarray(_checkpointer().restore(path)["run"]).tobytes()
+    sealed = memoryview(format_1.sealed_bytes(path) if path.is_dir() else path.read_bytes())
     if hashlib.sha256(sealed[32:]).digest() != sealed[:32]:
         raise ValueError("its checksum does not match")
-    return jax.tree.map(np.array, serialization.msgpack_restore(sealed[32:]))
-
-
-def _checkpointer() -> Any:
-    import orbax.checkpoint as orbax  # here, since runs without a folder need not wait for it
-
-    logging.getLogger("absl").addFilter(_is_news)
-    # This process works alone, and must not wait for other hosts.
-    index = jax.process_index()
-    alone = orbax.options.MultiprocessingOptions(primary_host=index, active_processes={index})
-    # Its OCDBT layout silently loses the data if the path has brackets in it.
-    handler = orbax.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
-    return orbax.Checkpointer(handler, multiprocessing_options=alone)
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """Orbax warns at every save that it found no OCDBT files, though told to write none."""
-    return "Skipping merge of OCDBT" not in str(record.msg)
+    return jax.tree.map(np.array, serialization.msgpack_restore(sealed[32:]))  # type: ignore[arg-type]
 
 
 def _name(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
-
-
-def _is_key(x: Any) -> bool:
-    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -13,6 +13,7 @@ from jax import Array
 from epo_jax.algorithms import METHODS
 from epo_jax.algorithms.common import DEVICE_AXIS, BasePlan, Metrics
 from epo_jax.policy import Policy
+from epo_jax.run.hosts import Hosts
 from epo_jax.settings import ConfigError
 
 Devices = tuple[Any, ...]
@@ -27,6 +28,7 @@ def choose(devices: Sequence[Any] | None) -> Devices:
         raise ConfigError(
             f"devices={devices!r} must be a list of different devices, such as jax.devices()[:1]."
         )
+    Hosts(devices)  # which refuses some
     return tuple(devices)
 
 
@@ -44,16 +46,22 @@ def start(devices: Devices, plan: BasePlan, key: Array, init: Policy | None = No
 
 
 def advance(
-    devices: Devices, plan: BasePlan, state: State, count: int, rows: int, donate: bool = False
+    devices: Devices, plan: BasePlan, state: State, count: int, rows: int
 ) -> tuple[State, Metrics]:
     """Run `count` generations, which fill the first of the metrics' `rows`.
 
-    Only `rows` is compiled in, so chunks of any length up to it share one program. With `donate`,
-    the new state takes over the memory of the old, which must not be used again.
+    Only `rows` is compiled in, so chunks of any length up to it share one program. The old state
+    stays whole, so that it can be saved if the chunk is interrupted.
     """
     arguments = plan, state.replace(slots=None), state.slots, count, rows, _places(devices)
-    shared, slots, metrics = _later(devices, donate)(*arguments)
+    shared, slots, metrics = _later(devices)(*arguments)
     return shared.replace(slots=slots), metrics
+
+
+def metric_names(devices: Devices, plan: BasePlan, state: State, rows: int) -> list[str]:
+    """Those that `advance` would give. Its trace is kept for when it runs."""
+    arguments = plan, state.replace(slots=None), state.slots, 1, rows, _places(devices)
+    return list(_later(devices).lower(*arguments).out_info[2])  # type: ignore[attr-defined]
 
 
 def _places(devices: Devices) -> np.ndarray:
@@ -68,7 +76,7 @@ def _first(devices: Devices) -> Callable[..., Any]:
 
 
 @functools.cache
-def _later(devices: Devices, donate: bool) -> Callable[..., Any]:
+def _later(devices: Devices) -> Callable[..., Any]:
     return jax.pmap(
         _chunk,
         DEVICE_AXIS,
@@ -76,7 +84,6 @@ def _later(devices: Devices, donate: bool) -> Callable[..., Any]:
         in_axes=(None, None, 0, None, None, 0),
         out_axes=(None, 0, None),
         static_broadcasted_argnums=4,
-        donate_argnums=(1, 2) if donate else (),
     )
 
 

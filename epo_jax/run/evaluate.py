@@ -1,35 +1,85 @@
 """Scoring a trained policy."""
 
 import numbers
+import warnings
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from epo_jax.episodes import Progress, Watcher, play
+from epo_jax.algorithms.common import check_memory
+from epo_jax.episodes import Progress, Watcher, default_cap, play
 from epo_jax.ops.randomness import checked_key
+from epo_jax.ops.statistics import all_finite
 from epo_jax.policy import Policy
+from epo_jax.run.devices import memory_each
+from epo_jax.run.interrupts import interruptibly
+from epo_jax.settings import is_tracer
 
 
-def evaluate(policy: Policy, key: Array, episodes: int = 128, gene: Any = None) -> Array:
+def evaluate(
+    policy: Policy,
+    key: Array,
+    episodes: int = 128,
+    gene: Any = None,
+    max_episode_steps: int | None = None,
+) -> Array:
     """The undiscounted returns of whole, greedy episodes, by default of the fittest gene.
 
-    evaluate(result.policy, jax.random.key(1)).mean()
+    An episode is cut short, with a warning, at a NaN or after `max_episode_steps`. That is by
+    default the environment's time limit, kept from 5,000 to 100,000.
+
+        evaluate(result.policy, jax.random.key(1)).mean()
     """
-    if not isinstance(episodes, numbers.Integral) or episodes < 1:
-        raise ValueError(f"episodes={episodes!r} must be a whole number of at least 1.")
-    return _returns(policy, checked_key(key), int(episodes), policy.check_gene(gene))
+    check_count("episodes", episodes)
+    if max_episode_steps is not None:
+        check_count("max_episode_steps", max_episode_steps)
+    gene, key, env = policy.check_gene(gene), checked_key(key), policy.env.current()
+    each = 16 * (env.observations.size + policy.actor.network.width)
+    check_memory({f"episodes={episodes}": each * episodes}, memory_each(jax.local_devices()[:1]))
+
+    def work() -> tuple[Progress, Array]:
+        return _played(policy.replace(env=env), key, int(episodes), gene, max_episode_steps)
+
+    if is_tracer([policy, key, gene, jnp.zeros(())]):  # under jit even a new constant is traced
+        return work()[0].returns
+    with env.session():
+        played, cap = interruptibly(work)
+    if cut := np.count_nonzero(played.playing):
+        warnings.warn(
+            f"{cut} of {episodes} episodes were cut short after {cap} steps. max_episode_steps "
+            "sets that cap.",
+            stacklevel=2,
+        )
+    if lost := np.count_nonzero(played.lost):
+        warnings.warn(
+            f"{lost} of {episodes} episodes were cut short by a NaN or an infinity.", stacklevel=2
+        )
+    return played.returns
+
+
+def check_count(name: str, value: Any) -> None:
+    if not isinstance(value, numbers.Integral) or not 1 <= int(value) < 2**31:
+        raise ValueError(f"{name}={value!r} must be a whole number of at least 1, under 2**31.")
 
 
 def play_greedily(
-    policy: Policy, key: Array, episodes: int, gene: Any, watcher: Watcher | None = None
+    policy: Policy, key: Array, episodes: int, gene: Any, cap: Any, watcher: Watcher | None = None
 ) -> tuple[Progress, Any]:
     def act(observations: Any, memory: Any, rewards: Array) -> tuple[Any, Any]:
         return policy.act(observations, memory, gene=gene, reward=rewards)
 
-    return play(policy.env, act, jax.random.split(key, episodes), watcher)
+    return play(policy.env, act, jax.random.split(key, episodes), cap, watcher)
 
 
 @jax.jit(static_argnums=2)
-def _returns(policy: Policy, key: Array, episodes: int, gene: Any) -> Array:
-    return play_greedily(policy, key, episodes, gene)[0].returns
+def _played(
+    policy: Policy, key: Array, episodes: int, gene: Any, cap: Array | None
+) -> tuple[Progress, Array]:
+    cap = default_cap(policy.env) if cap is None else cap
+    played = play_greedily(policy, key, episodes, gene, cap)[0]
+    # Logits that are NaN still pick an action, whose return would pass for a result.
+    sound = all_finite(policy.params) & ~((played.lost > 0) & (played.length <= 1)).all()
+    return played._replace(returns=jnp.where(sound, played.returns, jnp.nan)), cap

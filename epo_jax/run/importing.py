@@ -1,5 +1,6 @@
 """Policies from files that the torch package's `Agent.save` wrote."""
 
+import dataclasses
 import os
 from typing import Any
 
@@ -47,6 +48,8 @@ def import_torch(
         **env_settings,
     )
     adapted = config.make_env()
+    if adapted.observations.size != actor["init_layer.0.weight"].shape[1]:
+        adapted = dataclasses.replace(config, one_hot_all=False).make_env()  # as torch reads them
     # Only the list of modules tells two logits from one Beta's two outputs.
     _check_fit(path, actor, "to_out.2" in saved["actor"]._metadata, adapted)
 

@@ -1,10 +1,10 @@
 """The loop on the host: chunks of generations, with logging and saving between them."""
 
-import contextlib
+import functools
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +13,18 @@ from tqdm.auto import tqdm
 
 from epo_jax.algorithms.common import FAULTS, BasePlan
 from epo_jax.run import devices as pool
-from epo_jax.run import hosts
+from epo_jax.run.hosts import Hosts, preempted
+from epo_jax.run.interrupts import Signals, interruptibly
 from epo_jax.run.tables import Table
 
 Callback = Callable[[dict[str, Any]], bool | None]
 
 CHUNK_ROWS = 256  # the most generations between two returns to the host
 _CHUNK_SECONDS = 0.25  # long enough to hide dispatch, short enough for the bar and Ctrl-C
+_NEWS = {
+    "lost_episodes": "An episode was lost to a NaN or an infinity from the environment.",
+    "capped_episodes": "An episode was cut short at the cap. max_episode_steps sets it.",
+}
 
 
 class NonFiniteError(FloatingPointError):
@@ -34,50 +39,90 @@ class Recording(NamedTuple):
     seconds: float  # between saves
 
 
-def run(
-    devices: pool.Devices,
-    plan: BasePlan,
-    state: pool.State,
-    earlier: Table | None,
-    callback: Callback | None,
-    progress: bool,
-    recording: Recording | None,
-) -> tuple[pool.State, Table]:
-    """Go on from `state`, whose metrics so far are `earlier`, to the plan's last generation."""
-    chunks = [earlier] if earlier else []
-    done, total, count, stop = int(state.generation), int(plan.generations), 1, False
-    size, unit = plan.steps_per_generation or 1, "step" if plan.steps_per_generation else "gen"
-    hidden = not (progress and hosts.is_first())
-    bar = tqdm(total=total * size, initial=done * size, unit=unit, unit_scale=True, disable=hidden)
-    saved_at = time.perf_counter()
-    with _held_signals(recording is not None) as signals, bar:
-        while done < total and not stop:
-            began = time.perf_counter()
-            state, table = pool.advance(devices, plan, state, count, CHUNK_ROWS, donate=True)
-            chunk = {name: rows[:count].copy() for name, rows in jax.device_get(table).items()}
-            chunk = with_steps(plan, chunk, chunks[-1]["steps"][-1] if chunks else 0)
-            paced = int(count * _CHUNK_SECONDS / (time.perf_counter() - began))
-            chunks.append(chunk)
-            if recording:
-                recording.write(chunk)
-            _check_finite(chunk, done)
-            done += count
-            bar.set_postfix({"return": f"{chunk['episode_return'][-1]:.4g}"}, refresh=False)
-            bar.update(count * size)
+class Loop:
+    """A run under way. `state` and `chunks` always tell of the same generations."""
 
-            # A callback may stop the run after any generation, so it gets them one by one.
-            asked = callback and _is_true(callback({name: rows[0] for name, rows in chunk.items()}))
-            count = 1 if callback else min(max(paced, 1), CHUNK_ROWS, total - done)
-            due = recording and time.perf_counter() - saved_at >= recording.seconds
-            votes = hosts.largest(-count, bool(asked), bool(due), max(signals, default=0))
-            count, stop = -votes[0], bool(votes[1] or votes[3])
-            if votes[3]:  # another host's signal is ours too
-                signals[:] = votes[3:]
-            if recording and (votes[2] or stop or done == total):
-                chunks = [_joined(chunks)]
-                recording.save(state, chunks[0])
-                saved_at = time.perf_counter()
-    return state, _joined(chunks)
+    def __init__(
+        self,
+        devices: pool.Devices,
+        plan: BasePlan,
+        state: pool.State,
+        earlier: Table | None,
+        recording: Recording | None,
+        signals: Signals,
+    ) -> None:
+        self.devices, self.plan, self.recording, self.signals = devices, plan, recording, signals
+        self.hosts = Hosts(devices)
+        self.state, self.chunks = state, [earlier] if earlier else []
+        self.done, self.saved_at = int(state.generation), time.perf_counter()
+        self.untold = dict(_NEWS)
+
+    def run(self, callback: Callback | None, progress: bool) -> tuple[pool.State, Table]:
+        """Go on to the plan's last generation. However that ends, what is done is saved."""
+        size, total = self.plan.steps_per_generation or 1, int(self.plan.generations)
+        unit = "step" if self.plan.steps_per_generation else "gen"
+        hidden = not (progress and self.hosts.is_first)
+        bar = tqdm(
+            total=total * size, initial=self.done * size, unit=unit, unit_scale=True, disable=hidden
+        )
+        count, stop, error = 1, False, None
+        try:
+            while self.done < total and not stop:
+                began = time.perf_counter()
+                chunk = self._advance(count)
+                paced = int(count * _CHUNK_SECONDS / (time.perf_counter() - began))
+                bar.set_postfix({"return": f"{chunk['episode_return'][-1]:.4g}"}, refresh=False)
+                bar.update(count * size)
+                try:
+                    row = {name: rows[0] for name, rows in chunk.items()}
+                    asked = callback is not None and _is_true(callback(row))
+                except Exception as raised:  # other hosts must hear of it before they can save
+                    asked, error = True, raised
+                # A callback may stop the run after any generation, so it gets them one by one.
+                count = 1 if callback else min(max(paced, 1), CHUNK_ROWS, total - self.done)
+                count, stop = self._agree(count, asked)
+        except BaseException:
+            if self.hosts.count == 1:  # the others would not know to join in
+                self._save()
+            raise
+        finally:
+            bar.close()
+        self._save()
+        if error is not None:
+            raise error
+        return self.state, _joined(self.chunks)
+
+    def _advance(self, count: int) -> Table:
+        work = functools.partial(pool.advance, self.devices, self.plan, self.state, count)
+        state, table = interruptibly(lambda: work(CHUNK_ROWS))
+        chunk = {name: rows[:count].copy() for name, rows in jax.device_get(table).items()}
+        chunk = with_steps(self.plan, chunk, self.chunks[-1]["steps"][-1] if self.chunks else 0)
+        with self.signals.shielded():
+            if self.recording:
+                self.recording.write(chunk)
+            _check_finite(chunk, self.done)
+            self.state, self.done = state, self.done + count
+            self.chunks.append(chunk)
+        for name in [name for name in self.untold if np.any(chunk.get(name))]:
+            warnings.warn(f"{self.untold.pop(name)} The metric {name} counts them.", stacklevel=4)
+        return chunk
+
+    def _agree(self, count: int, stop: bool) -> tuple[int, bool]:
+        """Settle with the other hosts on the next chunk's length, on saving, and on stopping."""
+        due = self.recording and time.perf_counter() - self.saved_at >= self.recording.seconds
+        caught = self.signals.caught or signal.SIGTERM * preempted()
+        shortest, stopped, any_due, caught = self.hosts.largest(-count, stop, bool(due), caught)
+        self.signals.caught = self.signals.caught or caught  # another host's signal is ours too
+        if any_due:
+            self._save()
+        return -shortest, bool(stopped or caught)
+
+    def _save(self) -> None:
+        if self.recording and self.chunks:
+            with self.signals.shielded():
+                self.chunks = [_joined(self.chunks)]
+                self.recording.save(self.state, self.chunks[0])
+            self.saved_at = time.perf_counter()
 
 
 def with_steps(plan: BasePlan, rows: Any, before: Any, dtype: Any = np.int64) -> Any:
@@ -88,6 +133,8 @@ def with_steps(plan: BasePlan, rows: Any, before: Any, dtype: Any = np.int64) ->
 
 
 def _joined(chunks: list[Table]) -> Table:
+    if len(chunks) == 1:
+        return chunks[0]
     return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
@@ -96,7 +143,7 @@ def _check_finite(chunk: Table, done: int) -> None:
         losses = [name for name in chunk if "loss" in name and not np.isfinite(chunk[name][row])]
         source = FAULTS[chunk["fault"][row]]
         if source != FAULTS[-1]:
-            source += " from the environment"
+            source += " from the environment, and no episode gets through without one"
         elif losses:
             source = " and ".join(losses)
         raise NonFiniteError(f"Generation {done + row + 1} has a NaN or an infinity in {source}.")
@@ -105,29 +152,3 @@ def _check_finite(chunk: Table, done: int) -> None:
 def _is_true(answer: Any) -> bool:
     """Only a boolean counts: a logger that returns its count of characters must not end a run."""
     return getattr(answer, "dtype", type(answer)) == bool and bool(answer)  # noqa: E721
-
-
-@contextlib.contextmanager
-def _held_signals(hold: bool) -> Iterator[list[int]]:
-    """Note a Ctrl-C or SIGTERM, and deliver it when the block ends. A second is not held."""
-    caught: list[int] = []
-    before: dict[int, Any] = {}
-
-    def release() -> None:
-        while before:
-            signal.signal(*before.popitem())
-
-    def note(number: int, frame: Any) -> None:
-        caught[:] = [number]
-        release()
-
-    if hold and threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                before[number] = signal.signal(number, note)
-    try:
-        yield caught
-    finally:
-        release()
-    if caught:
-        signal.raise_signal(caught[0])

@@ -1,6 +1,7 @@
 """A GIF of one greedy episode."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -8,10 +9,11 @@ import numpy as np
 from jax import Array
 from PIL import Image
 
-from epo_jax.episodes import recorder
+from epo_jax.episodes import HIGHEST_CAP, recorder
 from epo_jax.policy import Policy
 from epo_jax.run import drawings
-from epo_jax.run.evaluate import play_greedily
+from epo_jax.run.evaluate import check_count, play_greedily
+from epo_jax.run.interrupts import interruptibly
 
 
 def render(
@@ -21,8 +23,10 @@ def render(
 
     render(result.policy, jax.random.key(0), "policy.gif")
     """
-    if frames < 1:
-        raise ValueError(f"frames={frames} must be at least 1.")
+    check_count("frames", frames)
+    if Path(path).suffix.lower() not in ("", ".gif"):
+        raise ValueError(f"{path} would hold a GIF. A name that ends in .gif would work.")
+    policy, frames = policy.replace(env=policy.env.current()), min(frames, HIGHEST_CAP)
     draw = _film_on_host if policy.env.on_host else _film
     first, *rest = draw(policy, key, policy.check_gene(gene), frames)
     slow = policy.env.observations.image is not None  # a grid moves a whole cell in each step
@@ -37,10 +41,10 @@ def _film(policy: Policy, key: Array, gene: Any, frames: int) -> list[Image.Imag
     @jax.jit
     def record(policy: Policy) -> Any:
         watcher = recorder(frames, lambda step: (step.observation, step.env_state if own else None))
-        played, rows = play_greedily(policy, key, 1, gene, watcher)
+        played, rows = play_greedily(policy, key, 1, gene, frames, watcher)
         return played.length[0], jax.tree.map(lambda x: x[0], rows)
 
-    length, (observations, states) = jax.device_get(record(policy))
+    length, (observations, states) = jax.device_get(interruptibly(lambda: record(policy)))
     observations = observations[:length]
     if own:
         steps = (jax.tree.map(lambda x, t=t: x[t], states) for t in range(len(observations)))
@@ -72,7 +76,8 @@ def _film_on_host(policy: Policy, key: Array, gene: Any, frames: int) -> list[Im
         memory, reward, ended = None, 0.0, [False]
         while len(images) < frames and not any(ended):
             images.append(Image.fromarray(env.render()))
-            action, memory = policy.act(observation, memory, gene=gene, reward=reward)
-            action = jax.tree.map(lambda x: np.array(x)[()], action)
+            action, memory = policy.act(
+                observation, memory, gene=gene, reward=np.asarray(reward).item()
+            )
             observation, reward, *ended, _ = env.step(action)
     return images

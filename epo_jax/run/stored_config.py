@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from epo_jax.fingerprints import is_key
 from epo_jax.settings import ConfigError, Settings, group_of, hints, suggest
 
 Group = TypeVar("Group", bound=Settings)
 
 
 def to_json(value: Any) -> Any:
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if is_key(value):
         return {"$key": jax.random.key_data(value).tolist()}
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         return {"$array": value.tolist(), "dtype": str(value.dtype)} if value.ndim else value.item()
@@ -24,7 +25,9 @@ def to_json(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(name): to_json(item) for name, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and not _is_code(value):
-        return {f.name: to_json(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        fields = {f.name: to_json(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        derived = isinstance(value, Settings) and not type(value).__module__.startswith("epo_jax.")
+        return fields | ({"class": to_json(type(value))} if derived else {})
     if isinstance(value, list | tuple) and not _is_code(value):
         return list(map(to_json, value))
     named = value if hasattr(value, "__qualname__") else type(value)

@@ -1,11 +1,14 @@
 """Metrics as a table: a row for each generation, and a column for each number."""
 
 import csv
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 Table = dict[str, np.ndarray]
+
+_PIECE = 2**16  # numbers
 
 
 def columns(metrics: Table) -> Table:
@@ -20,22 +23,29 @@ def columns(metrics: Table) -> Table:
     return table
 
 
-def to_csv(metrics: Table, header: bool) -> str:
-    """Every number in the fewest digits that read back exactly."""
+def to_csv(metrics: Table, header: bool) -> Iterator[bytes]:
+    """Every number in the fewest digits that read back exactly. In pieces, as text is bulky."""
     table = columns(metrics)
-    rows = zip(*(column.astype(str) for column in table.values()), strict=True)
-    return "".join(",".join(row) + "\n" for row in [*[table] * header, *rows])
+    if table and header:
+        yield (",".join(table) + "\n").encode()
+    piece = max(_PIECE // max(len(table), 1), 1)
+    for start in range(0, len(table.get("steps", ())), piece):
+        texts = (column[start : start + piece].astype(str).tolist() for column in table.values())
+        yield "".join(",".join(row) + "\n" for row in zip(*texts, strict=True)).encode()
 
 
 def read_csv(path: Path) -> Table:
     with path.open(encoding="utf-8-sig", newline="") as file:
-        header, *rows = [row for row in csv.reader(file) if row] or [[]]
-    if rows and (len(rows[-1]) < len(header) or not rows[-1][-1]):
-        rows.pop()  # a run is writing it
-    try:
-        table = dict(zip(header, np.array(rows, float).T, strict=True))
-    except ValueError as error:
-        raise ValueError(f"{path} is not a table of metrics with at least one row.") from error
+        rows = filter(None, csv.reader(file))
+        header = next(rows, [])
+        whole = (row for row in rows if len(row) >= len(header) and row[-1])  # a run may be writing
+        try:
+            numbers = np.fromiter(whole, np.dtype((float, len(header))))
+        except ValueError as error:
+            raise ValueError(f"{path} is not a table of metrics.") from error
+    if not len(numbers):
+        raise ValueError(f"{path} is not a table of metrics with at least one row.")
+    table = dict(zip(header, numbers.T, strict=True))
     if not {"steps", "episode_return"} <= table.keys():
         raise ValueError(f"{path} lacks the column steps or episode_return.")
     return table

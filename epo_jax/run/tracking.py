@@ -26,10 +26,11 @@ def _tensorboard(library: Any, folder: Path, identity: dict[str, Any]) -> Iterat
 
 @contextlib.contextmanager
 def _wandb(library: Any, folder: Path, identity: dict[str, Any]) -> Iterator[Log]:
-    # The id must outlast an extension of the run, so it leaves the config out.
-    marks = json.dumps([str(folder), identity["key"], identity["config"]["env"]])
-    run_id = hashlib.sha256(marks.encode()).hexdigest()[:16]
+    # A copy of a folder is a run of its own. Folders from format 1 have no id.
+    marks = [identity["id"]] if identity["id"] else [identity["key"], identity["config"]["env"]]
+    run_id = hashlib.sha256(json.dumps([str(folder), *marks]).encode()).hexdigest()[:16]
     options = {"name": folder.name, "config": identity["config"], "resume": "allow"}
+    options["reinit"] = "create_new"  # beside any run that the user has open
     with library.init(dir=folder, id=run_id, allow_val_change=True, **options) as run:
         yield lambda steps, row: run.log(row, step=steps)
 

@@ -17,6 +17,7 @@ from epo_jax.settings import (
     Count,
     Finite,
     Fraction,
+    Length,
     Natural,
     NonNegative,
     Positive,
@@ -60,7 +61,7 @@ class Config(AgentSettings):
     """
 
     # Sizes
-    total_steps: Count = 1_000_000
+    total_steps: Length = 1_000_000
     """Environment steps to train for, rounded down to whole generations, and at least one."""
     num_envs: Count | None = None
     """Environments over all genes and devices. None is the first size from 64 that divides."""

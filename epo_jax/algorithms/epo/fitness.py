@@ -2,7 +2,7 @@
 
 Episodes are scored in rounds. A round takes the first few episodes that each slot begins, and
 closes when every slot has finished them. So all genes are scored on equally many episodes from
-the same starts, and one that lasts long is waited for.
+the same starts, and one that lasts long is waited for, unless it is overdue.
 """
 
 import jax
@@ -14,19 +14,39 @@ from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.ops.pooling import gathered, pooled_mean, pooled_sum
 from epo_jax.rollout import Slots, Window, start_keys
 
+RECENT_ROUNDS = 3
+
+# An episode is overdue at this many times the typical age of those under way, within these steps.
+_PATIENCE, _SHORTEST_WAIT, _LONGEST_WAIT = 8, 512, 4096
+
 
 class Scores(struct.PyTreeNode):
     """The returns so far, pooled over devices."""
 
     episode_return: Array  # the mean of the latest generation in which an episode ended
-    fitness: Array  # [genes]: the mean over the rounds closed since the last selection
-    rounds: Array  # how many those are
+    fitness: Array  # [genes]: the mean over the recent rounds since the last selection
+    recent: Array  # [RECENT_ROUNDS, genes]: each round's, the latest first
+    rounds: Array  # how many have closed since the last selection
     age: Array  # generations since the last selection
 
     @classmethod
     def empty(cls, genes: int) -> "Scores":
         unknown, zero = jnp.full(genes, jnp.nan, jnp.float32), jnp.zeros((), jnp.int32)
-        return cls(unknown[0], unknown, zero, zero)
+        return cls(unknown[0], unknown, jnp.zeros((RECENT_ROUNDS, genes), jnp.float32), zero, zero)
+
+
+def empty_round(shape: tuple[int, ...], episodes: int) -> dict[str, Array]:
+    """What each slot carries through a round: its episodes' returns, and all its reward."""
+    return {
+        "returns": jnp.zeros((*shape, episodes), jnp.float32),
+        "round_reward": jnp.zeros(shape, jnp.float32),
+    }
+
+
+def reported(plan: Plan, window: Window) -> tuple[Array, Array]:
+    """The returns so far at each step, and which of them finish an episode that the run reports."""
+    shown = slice(1 if plan.config.master else None)  # the master's score is the run's
+    return window.episode_return[..., shown], window.finished[..., shown]
 
 
 def score(
@@ -34,30 +54,32 @@ def score(
 ) -> tuple[Scores, Slots, Array]:
     """Take in a window's finished episodes. Also returns whether a round has just closed."""
     config = plan.config
-    returns = jnp.where(window.ended, window.episode_return, 0.0)
-    shown = slice(1 if config.master else None)  # the master's score is the run's
-    total, ended = pooled_sum(
-        (returns[..., shown].sum(), window.ended[..., shown].sum()), plan.axis
-    )
-    latest = jnp.where(ended > 0, total / jnp.maximum(ended, 1), scores.episode_return)
+    returns, finished = reported(plan, window)
+    total, count = pooled_sum((returns.sum(where=finished), finished.sum()), plan.axis)
+    latest = jnp.where(count > 0, total / jnp.maximum(count, 1), scores.episode_return)
     scores = scores.replace(episode_return=latest)
     if config.pool_size == 1:
         return scores.replace(fitness=latest[None]), slots, jnp.array(False)
 
-    quota = config.fitness_episodes
-    places = window.episode[..., None] == jnp.arange(quota)
     assert slots.carried is not None
-    pending = slots.carried["returns"] + jnp.where(places, returns[..., None], 0.0).sum(axis=0)
-    closed = pooled_sum((slots.episode < quota).sum(), plan.axis) == 0
-    if config.fitness is None:
-        fitness = pooled_mean(pending.mean(axis=(0, 2)), plan.axis)
-    else:
-        by_gene = gathered(pending, plan.axis).swapaxes(0, 1).reshape(config.pool_size, -1)
-        fitness = config.fitness(by_gene).astype(jnp.float32)
+    places = jnp.arange(config.fitness_episodes)
+    ends_here = window.ended[..., None] & (window.episode[..., None] == places)
+    returns = jnp.where(window.finished, window.episode_return, jnp.nan)
+    carried = {
+        "returns": slots.carried["returns"] + jnp.where(ends_here, returns[..., None], 0.0).sum(0),
+        "round_reward": slots.carried["round_reward"] + window.reward.sum(axis=0),
+    }
+    unfinished = slots.episode[..., None] <= places
+    awaited = unfinished.any(axis=-1) & ~_overdue(slots.time, plan.axis)
+    closed = pooled_sum(awaited.sum(), plan.axis) == 0
+    # An overdue episode scores what its slot has earned during the round.
+    returns = jnp.where(unfinished, carried["round_reward"][..., None], carried["returns"])
 
-    earlier = jnp.where(scores.rounds > 0, scores.fitness * scores.rounds, 0.0)
+    recent = jnp.concatenate([_of_round(plan, returns)[None], scores.recent[:-1]])
+    fitness = recent.mean(axis=0, where=jnp.arange(RECENT_ROUNDS)[:, None] <= scores.rounds)
     scores = scores.replace(
-        fitness=jnp.where(closed, (earlier + fitness) / (scores.rounds + 1), scores.fitness),
+        fitness=jnp.where(closed, fitness, scores.fitness),
+        recent=jnp.where(closed, recent, scores.recent),
         rounds=scores.rounds + closed,
         age=scores.age + 1,
     )
@@ -67,7 +89,7 @@ def score(
     slots = slots.replace(
         episode=jnp.where(closed, -1, slots.episode),
         start_key=jnp.where(closed, fresh_keys, slots.start_key),
-        carried=slots.carried | {"returns": jnp.where(closed, 0.0, pending)},
+        carried=slots.carried | jax.tree.map(lambda x: jnp.where(closed, 0.0, x), carried),
     )
     return scores, slots, closed
 
@@ -76,3 +98,18 @@ def after_selection(scores: Scores, selected: Array) -> Scores:
     """Forget the rounds of genes that have changed. Their fitness shows until the next closes."""
     rounds, age = jax.tree.map(lambda x: jnp.where(selected, 0, x), (scores.rounds, scores.age))
     return scores.replace(rounds=rounds, age=age)
+
+
+def _overdue(time: Array, axis: str | None) -> Array:
+    typical = jnp.exp(pooled_mean(jnp.log1p(time.astype(jnp.float32)).mean(), axis))
+    return time > jnp.clip(_PATIENCE * typical, _SHORTEST_WAIT, _LONGEST_WAIT)
+
+
+def _of_round(plan: Plan, returns: Array) -> Array:
+    """Each gene's fitness, from returns of shape [environments, genes, episodes]."""
+    by_gene = gathered(returns, plan.axis).swapaxes(0, 1).reshape(plan.config.pool_size, -1)
+    means = jnp.nanmean(by_gene, axis=1)  # an episode that was lost to a NaN does not count
+    if plan.config.fitness is None:
+        return means
+    filled = jnp.where(jnp.isnan(by_gene), means[:, None], by_gene)
+    return plan.config.fitness(filled).astype(jnp.float32)

@@ -5,55 +5,64 @@ import jax.numpy as jnp
 from jax import Array
 
 from epo_jax.algorithms.common import Metrics, fault
-from epo_jax.algorithms.epo import hooks
+from epo_jax.algorithms.epo import hooks, screening
 from epo_jax.algorithms.epo.fitness import Scores, after_selection, score
 from epo_jax.algorithms.epo.learning import learn, trainable
 from epo_jax.algorithms.epo.master import by_column, lend
 from epo_jax.algorithms.epo.plan import Plan
+from epo_jax.algorithms.epo.record import challenge
 from epo_jax.algorithms.epo.state import State
 from epo_jax.algorithms.epo.targets import Batch, estimate
 from epo_jax.ops.genetics import genetic_step, ranking
 from epo_jax.ops.products import unit
 from epo_jax.ops.randomness import split_keys
 from epo_jax.policy import Policy
-from epo_jax.rollout import Slots, Window, collect
+from epo_jax.rollout import Slots, collect
 
 
 def step(plan: Plan, state: State) -> tuple[State, Metrics]:
     """Collect, add intrinsic reward, score fitness, estimate advantages, learn, evolve."""
-    config, policy, generation = plan.config, state.policy, state.generation
+    config, generation = plan.config, state.generation
     key = jax.random.fold_in(jax.random.wrap_key_data(state.key), generation)
     keys = split_keys(key, 3, 4, plan.axis)
     lend_key, evolve_key, finish_key, play_key, read_key, start_key, learn_key = keys
 
+    policy, learner = screening.resume_trial(state.policy, state.learner)
     slots, window = collect(policy, state.slots, play_key, config.rollout_length)
     batch = Batch(window, memories(state.slots))
-    learner, slots, batch = hooks.read(plan, policy, state.learner, slots, batch, read_key)
+    learner, batch = screening.screen(plan, state.policy.value_range, learner, batch)
+    learner, slots, batch = hooks.read(plan, policy, learner, slots, batch, read_key)
     scores, slots, scored = score(plan, state.scores, slots, window, start_key)
     batch = lend(config, policy, batch, lend_key)
     batch, critic_memory = estimate(plan, by_column(config, learner.valuing(policy)), batch)
     policy, learner, losses = learn(plan, policy, learner, batch, learn_key, generation)
-    policy = observe(plan, policy, window)
+    policy = screening.observe(plan, policy, window)
     policy, evolved = evolve(plan, policy, scores, scored, generation, evolve_key)
     policy, learner = hooks.finish(plan, policy, learner, slots, evolved, generation, finish_key)
+    policy, learner = screening.settle(plan, policy, learner, batch, state)
 
-    state = keep_best(state, scores).replace(
+    learnt = losses, trainable(plan, policy, learner.addons), policy.observation_moments
+    record = challenge(plan, state.record, state.policy, window)
+    lost, loss_streak, env_fault = screening.count_losses(plan, state.loss_streak, window)
+    state = state.replace(
         generation=generation + 1,
         policy=policy,
+        best_policy=record.best(policy),
+        record=record,
+        loss_streak=loss_streak,
         learner=learner,
         scores=after_selection(scores, evolved),
         slots=slots.replace(carried={**(slots.carried or {}), "critic": critic_memory}),
-    )
-    seen, learnt = (
-        (window.next_observation, slots.observation),
-        trainable(plan, policy, learner.addons),
     )
     return state, losses | {
         "episode_return": scores.episode_return,
         "fitness": scores.fitness,
         "gene_spread": gene_spread(policy.genes),
         "evolved": evolved,
-        "fault": fault((window.observation[0], seen), window.reward, (losses, learnt), plan.axis),
+        "value_low": policy.value_range.low,
+        "value_high": policy.value_range.high,
+        "lost_episodes": lost,
+        "fault": fault(env_fault, learnt),
     }
 
 
@@ -61,14 +70,6 @@ def memories(slots: Slots) -> dict[str, Array]:
     """The recurrent networks' states, with an axis of one for time."""
     states = {"actor": slots.memory, "critic": (slots.carried or {})["critic"]}
     return {role: state[None] for role, state in states.items() if state is not None}
-
-
-def observe(plan: Plan, policy: Policy, window: Window) -> Policy:
-    """Update the observation statistics: after learning, which must see what acting saw."""
-    if policy.observation_moments is None:
-        return policy
-    moments = policy.observation_moments.update(window.observation, plan.axis)
-    return policy.replace(observation_moments=moments)
 
 
 def evolve(
@@ -91,13 +92,6 @@ def evolve(
         fittest = jnp.where(scored, ranking(scores.fitness)[-1], policy.fittest)
         policy = policy.replace(fittest=fittest.astype(jnp.int32))
     return policy.replace(genes=genes), selected
-
-
-def keep_best(state: State, scores: Scores) -> State:
-    """Remember the policy that has just played, if its return is the highest so far."""
-    played, kept = (state.policy, scores.episode_return), (state.best_policy, state.best_return)
-    policy, best = jax.lax.cond(played[1] >= kept[1], lambda: played, lambda: kept)
-    return state.replace(best_policy=policy, best_return=best)
 
 
 def gene_spread(genes: Array | None) -> Array:

@@ -17,14 +17,14 @@ def read(
     plan: Plan, policy: Policy, learner: Learner, slots: Slots, batch: Batch, key: Array
 ) -> tuple[Learner, Slots, Batch]:
     """Show each add-on the new window, and put their rewards and notes in the batch."""
-    addons, carried, notes, bonus = {}, dict(slots.carried or {}), {}, None
+    addons, carried, notes = {}, dict(slots.carried or {}), {}
     for index, (name, addon) in enumerate(plan.config.addons.items()):
         arguments = policy, batch.steps, jax.random.fold_in(key, index), plan.axis
         reading = addon.read(learner.addons[name], carried[name], *arguments)
         addons[name], carried[name], notes[name] = reading.own, reading.carried, reading.notes
         if reading.bonus is not None:
-            bonus = reading.bonus if bonus is None else bonus + reading.bonus
-    batch = batch.replace(bonus=bonus, notes=notes)
+            batch = batch.replace(reward=batch.rewards + reading.bonus)
+    batch = batch.replace(notes=notes)
     return learner.replace(addons=addons), slots.replace(carried=carried), batch
 
 

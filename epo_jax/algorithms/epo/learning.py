@@ -1,7 +1,7 @@
 """Epochs of minibatch gradient steps on one generation's batch."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from epo_jax.algorithms.epo.losses import loss, scaled_advantages
 from epo_jax.algorithms.epo.optimizers import adapted, moving_average, optimizer, scheduled
 from epo_jax.algorithms.epo.plan import Plan, is_recurrent
 from epo_jax.algorithms.epo.targets import Batch
+from epo_jax.networks.heads import bound_deviation
+from epo_jax.ops.outliers import RangeEvidence
 from epo_jax.ops.pooling import pooled_mean
 from epo_jax.ops.products import unit
 from epo_jax.ops.randomness import partitions
@@ -22,6 +24,16 @@ from epo_jax.policy import Policy
 
 Parts = dict[str, Any]
 """Weights or their gradients, under the name of the part whose optimiser they belong to."""
+
+_FEWEST_ROWS = 8  # a smaller minibatch has no mean and deviation to speak of
+
+
+class Weights(NamedTuple):
+    """The networks, with the ranges that give the critics' outputs their meaning."""
+
+    params: Parts
+    value_range: ValueRange
+    average_critic: tuple[Parts, ValueRange] | None
 
 
 class Learner(struct.PyTreeNode):
@@ -32,13 +44,20 @@ class Learner(struct.PyTreeNode):
     average_critic: tuple[Parts, ValueRange] | None  # weights mean nothing without their range
     updates: Array
     pace: Array  # the factor on all step sizes
+    range_evidence: RangeEvidence
+    trial: Weights | None  # learn from a large reward until it recurs. None for a fixed range
 
     @classmethod
     def start(cls, plan: Plan, policy: Policy, addons: dict[str, Own]) -> "Learner":
         parts = trainable(plan, policy, addons)
         states = {name: optimizer(plan.config, name).init(part) for name, part in parts.items()}
         average = None if plan.config.critic_ema is None else _critic_of(policy)
-        return cls(states, addons, average, jnp.zeros((), jnp.int32), jnp.ones((), jnp.float32))
+        updates, pace = jnp.zeros((), jnp.int32), jnp.ones((), jnp.float32)
+        learner = cls(states, addons, average, updates, pace, RangeEvidence.none(), None)
+        return learner.replace(trial=None if policy.value_range.fixed else learner.weights(policy))
+
+    def weights(self, policy: Policy) -> Weights:
+        return Weights(policy.params, policy.value_range, self.average_critic)
 
     def valuing(self, policy: Policy) -> Policy:
         """The policy with the critic that values rollouts: the averaged one, if there is one."""
@@ -87,7 +106,8 @@ def learn(
 ) -> tuple[Policy, Learner, Metrics]:
     """Every minibatch holds equally many samples of each gene, grouped by gene."""
     config = plan.config
-    policy = policy.replace(value_range=policy.value_range.cover(batch.target, plan.axis))
+    targets = batch.target if batch.trusted is None else jnp.where(batch.trusted, batch.target, 0)
+    policy = policy.replace(value_range=policy.value_range.cover(targets, plan.axis))
     addons = learner.addons
 
     def update(
@@ -118,9 +138,11 @@ def learn(
 
     indices = minibatch_indices(plan, key)
     # For all minibatches at once, so that devices meet only once in each gradient step.
-    advantages = jax.vmap(
-        lambda places: scaled_advantages(plan, policy, take(places, batch.advantage))
-    )(indices)
+    scale = functools.partial(scaled_advantages, plan, policy)
+    if batch.advantage.size * plan.devices >= _FEWEST_ROWS * plan.minibatches:
+        advantages = jax.vmap(lambda places: scale(take(places, batch.advantage)))(indices)
+    else:
+        advantages = jax.vmap(take, (0, None))(indices, scale(batch.advantage))
     learner = learner.replace(addons={}, pace=scheduled(plan, generation, learner.pace))
     start = trainable(plan, policy, addons), learner, jnp.zeros((), jnp.float32)
     drawn = jnp.arange(len(indices)), indices, advantages
@@ -142,6 +164,7 @@ def _descend(plan: Plan, parts: Parts, grads: Parts, learner: Learner) -> tuple[
             grads[name], states[name], weights
         )
         parts[name] = jax.tree.map(lambda w, d: w + learner.pace * d, weights, change)
+    parts["actor"] = bound_deviation(parts["actor"])
     return parts, learner.replace(optimizer_states=states)
 
 

@@ -16,10 +16,10 @@ from epo_jax.policy import Policy
 
 
 def scaled_advantages(plan: Plan, policy: Policy, advantages: Array) -> Array:
-    """One minibatch's advantages, as the policy loss takes them."""
+    """Advantages as the policy loss takes them, normalised among themselves."""
     # In hundredths of the value range, so that no constant depends on the reward's scale.
     advantages = advantages / policy.value_range.width * 100
-    normalize = plan.config.normalize_advantages
+    normalize = plan.config.normalize_advantages and advantages.size * plan.devices > 1
     return normalize_advantages(advantages, plan.axis) if normalize else advantages
 
 
@@ -49,8 +49,8 @@ def loss(
         distribution.log_prob(steps.action) - steps.log_prob,
         distribution.entropy(),
     )
-    if config.master:  # a lent step can lie so far in the master's tail that its ratio overflows
-        log_ratio = jnp.minimum(log_ratio, 20.0)
+    # A lent step, or a glitch, can lie so far in the tail that its ratio would overflow.
+    log_ratio = jnp.minimum(log_ratio, 20.0)
     surrogate = POLICY_LOSSES[config.policy_loss](
         log_ratio, advantages, config.clip, config.clip_high
     )

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from epo_jax.algorithms.common import BasePlan, bare, check_fit
+from epo_jax.algorithms.common import BasePlan, bare, check_fit, check_memory, weights_of
 from epo_jax.algorithms.epo.config import Config
 from epo_jax.settings import ConfigError
+
+_USUAL_EPOCHS, _USUAL_BINS = 16, 256
 
 
 class Plan(BasePlan):
@@ -29,7 +31,7 @@ def make_plan(config: Config, devices: int, memory: int) -> Plan:
     """`memory` is in bytes, for each device."""
     envs = _envs_per_gene(config, devices)
     minibatches = _minibatches(config, envs)
-    _check_pool(config, envs * devices)
+    _check_pool(config)
     env = config.make_env()
     networks = {"actor": config.actor, "critic": config.critic}
     check_fit(config, env, networks)
@@ -42,6 +44,7 @@ def make_plan(config: Config, devices: int, memory: int) -> Plan:
     resolved = bare(config, total_steps=1, num_envs=None, minibatches=None, **networks)
     plan = Plan(resolved, env, np.int32(0), devices, envs, minibatches)  # type: ignore[arg-type]
     _check_memory(plan, memory)
+    _check_functions(plan)
     generations = max(1, config.total_steps // plan.steps_per_generation)
     if generations > (most := np.iinfo(np.int32).max):
         raise ConfigError(
@@ -51,7 +54,24 @@ def make_plan(config: Config, devices: int, memory: int) -> Plan:
     return plan.replace(generations=np.int32(generations))
 
 
+def user_calls(plan: Plan) -> dict[str, Callable[[], Any]]:
+    """The user's functions by name, each bound to inputs of the shapes that it will get."""
+    config, calls = plan.config, {}
+    genes, episodes = config.pool_size, plan.envs * plan.devices * config.fitness_episodes
+    if draw := config.gene_initializer:
+        calls["gene_initializer"] = lambda: draw(jax.random.key(0), (genes, config.gene_size))
+    if fitness := config.fitness:
+        calls["fitness"] = lambda: fitness(_numbers(genes, episodes))
+    if config.evolution and (trigger := config.evolution.trigger):
+        island = genes // config.evolution.islands
+        calls["evolution.trigger"] = lambda: jax.vmap(trigger)(
+            _numbers(16, island) * jnp.logspace(-3, 3, 16)[:, None]
+        )
+    return calls
+
+
 def largest_divisor(number: int, limit: int) -> int:
+    limit = limit if limit > 0 and number % limit == 0 else min(limit, 2**20)  # stay quick
     return next(size for size in range(max(1, min(limit, number)), 0, -1) if number % size == 0)
 
 
@@ -83,7 +103,7 @@ def _minibatches(config: Config, envs: int) -> int:
     return minibatches
 
 
-def _check_pool(config: Config, envs: int) -> None:
+def _check_pool(config: Config) -> None:
     genes, evolution = config.pool_size, config.evolution
     islands = evolution.islands if evolution else 1
     if genes == 1:
@@ -103,13 +123,24 @@ def _check_pool(config: Config, envs: int) -> None:
             f"master.followers={config.master.followers} must be fewer than num_genes={genes}. "
             f"followers={genes - 1} would work."
         )
-    shape, episodes = (genes, config.gene_size), envs * config.fitness_episodes
+
+
+def _numbers(rows: int, columns: int) -> jax.Array:
+    return 1 + 2 * jnp.sin(jnp.arange(rows * columns, dtype=jnp.float32)).reshape(rows, columns)
+
+
+def _check_functions(plan: Plan) -> None:
+    config = plan.config
+    genes, evolution = config.pool_size, config.evolution
+    shape, episodes = (genes, config.gene_size), plan.envs * plan.devices * config.fitness_episodes
     if draw := config.gene_initializer:
         _check_shape("gene_initializer", lambda: draw(jax.random.key(0), shape), shape)
     if fitness := config.fitness:
         _check_shape("fitness", lambda: fitness(jnp.zeros((genes, episodes))), (genes,))
     if evolution and (trigger := evolution.trigger):
-        _check_shape("evolution.trigger", lambda: trigger(jnp.zeros(genes // islands)), ())
+        _check_shape(
+            "evolution.trigger", lambda: trigger(jnp.zeros(genes // evolution.islands)), ()
+        )
 
 
 def _check_shape(name: str, call: Callable[[], Any], shape: tuple[int, ...]) -> None:
@@ -120,7 +151,8 @@ def _check_shape(name: str, call: Callable[[], Any], shape: tuple[int, ...]) -> 
 
 def _check_memory(plan: Plan, memory: int) -> None:
     config = plan.config
-    fixed, per_env = _bytes_needed(plan)
+    needs = _bytes_by_setting(plan)
+    fixed, per_env = sum(needs.values()), _bytes_for_each_env(plan)
     if fixed + per_env * plan.envs <= memory:
         return
     unit = config.pool_size * plan.devices
@@ -131,9 +163,9 @@ def _check_memory(plan: Plan, memory: int) -> None:
     fitting = int((memory - fixed) / per_env) // stride * stride
     if fitting > 0:
         remedy = f"num_envs={fitting * unit} or fewer would work."
-    elif fixed > memory / 2:
-        remedy = "Smaller networks, such as Network(width=256, depth=2), would work."
     else:
+        if max(needs.values()) > per_env:
+            check_memory(needs | {"rollout_length": per_env}, memory)
         remedy = "A shorter rollout or fewer genes, such as rollout_length=64, num_genes=8, would."
     raise ConfigError(
         f"num_envs={plan.envs * unit} with rollout_length={config.rollout_length} needs about "
@@ -142,23 +174,48 @@ def _check_memory(plan: Plan, memory: int) -> None:
     )
 
 
-def _bytes_needed(plan: Plan) -> tuple[float, float]:
-    """An estimate for one device: for the weights, and for one more environment of each gene."""
+def _bytes_by_setting(plan: Plan) -> dict[str, float]:
+    """An estimate for one device, apart from what a rollout needs with usual settings."""
+    config, features = plan.config, plan.env.observations.size
+    bins = config.value_bins if config.value_loss == "hl_gauss" else 1
+    slots = plan.envs * config.pool_size
+    steps = slots * config.rollout_length
+    each = 4 * 9  # float32, with its gradient, two moments, and the copies that a run keeps
+    film = "film" in (config.actor.conditioning, config.critic.conditioning)
+    gene_rows = steps if config.sampled_latents else config.pool_size
+    needs = {
+        "actor": each * weights_of(config.actor, features, plan.env.actions.size),
+        "critic": each * weights_of(config.critic, features, 1),
+        "value_bins": each * bins * config.critic.width
+        + 12 * max(bins - _USUAL_BINS, 0) * steps / plan.minibatches,
+        "gene_size": each
+        * config.gene_size
+        * (2 * config.actor.width + 4 * config.gene_size * film)
+        + 12 * config.gene_size * gene_rows,
+        "num_genes": 4 * config.pool_size**2,  # tournaments
+        # Only what the extra ones add, or these would hide that there are too many environments.
+        "fitness_episodes": 8 * (config.fitness_episodes - 1) * steps,
+        "epochs": 16 * max(config.epochs - _USUAL_EPOCHS, 0) * steps,
+    }
+    for name, addon in config.addons.items():
+        weights, per_step = addon.footprint(features, config.actor.width)
+        needs[name] = each * weights + 4 * per_step * steps
+    return needs
+
+
+def _bytes_for_each_env(plan: Plan) -> float:
+    """An estimate for one more environment of each gene on a device."""
     config, env = plan.config, plan.env
     features = env.observations.size
-    bins = config.value_bins if config.value_loss == "hl_gauss" else 1
-    weights, activations = 0, 2 * features + 3 * bins
+    activations = 2 * features + 3 * min(config.value_bins, _USUAL_BINS)
     for network in (config.actor, config.critic):
-        residual = network.torso == "lime"
-        weights += network.width * (features + network.width * network.depth * (1 + 7 * residual))
-        activations += network.width * network.depth * (10 if residual else 3)
-        activations += 12 * network.width * bool(network.memory) + 6 * features * bool(
-            network.encoder
-        )
+        activations += network.width * network.depth * (10 if network.torso == "lime" else 3)
+        activations += 12 * network.width * bool(network.memory)
+        activations += 6 * features * bool(network.encoder)
     state = jax.eval_shape(lambda: env.reset(jax.random.key(0)))
     state_size = sum(leaf.size for leaf in jax.tree.leaves(state))
     stored = jax.eval_shape(env.observations.features, state[1]).dtype.itemsize / 4
     step_size = 3 * features * stored + 2 * env.actions.size + 12 + activations / plan.minibatches
+    step_size += 4 * min(config.epochs, _USUAL_EPOCHS)
     columns = config.pool_size + (config.master.followers if config.master else 0)
-    per_env = columns * (3 * state_size + config.rollout_length * step_size)
-    return 4 * 6 * weights, 4 * per_env  # float32; weights, gradients, moments and their copies
+    return 4 * columns * (3 * state_size + config.rollout_length * step_size)

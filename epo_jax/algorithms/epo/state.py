@@ -1,13 +1,16 @@
 """The state of a run, and how it starts."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from epo_jax.algorithms.epo.fitness import Scores
+from epo_jax.algorithms.epo.fitness import Scores, empty_round
 from epo_jax.algorithms.epo.learning import Learner
 from epo_jax.algorithms.epo.plan import Plan
+from epo_jax.algorithms.epo.record import Record
 from epo_jax.algorithms.starting import blank_policy, with_weights
 from epo_jax.networks import Critic
 from epo_jax.ops.products import unit
@@ -23,11 +26,16 @@ class State(struct.PyTreeNode):
     key: Array  # the run's, as raw data; a generation folds its index into it
     generation: Array  # how many are done
     policy: Policy
-    best_policy: Policy  # the one that played the generation with the highest return
-    best_return: Array
+    best_policy: Policy  # `policy`, or the record's if that is clearly better
+    record: Record
+    loss_streak: Array  # episodes lost to a NaN since one last came through
     learner: Learner
     scores: Scores
     slots: Slots
+
+    @property
+    def best_return(self) -> Array:
+        return self.record.episode_return
 
 
 def init(plan: Plan, key: Array, start: Policy | None = None) -> State:
@@ -42,10 +50,7 @@ def init(plan: Plan, key: Array, start: Policy | None = None) -> State:
         policy = policy.replace(fittest=jnp.zeros_like(policy.fittest))
 
     slots, addons = with_memory(slots, policy), {}
-    carried = {
-        **(slots.carried or {}),
-        "returns": jnp.zeros((*shape, config.fitness_episodes), jnp.float32),
-    }
+    carried: dict[str, Any] = (slots.carried or {}) | empty_round(shape, config.fitness_episodes)
     for (name, addon), addon_key in zip(config.addons.items(), addon_keys, strict=True):
         addons[name], carried[name] = addon.start(addon_key, policy, slots)
     return State(
@@ -53,7 +58,8 @@ def init(plan: Plan, key: Array, start: Policy | None = None) -> State:
         generation=jnp.zeros((), jnp.int32),
         policy=policy,
         best_policy=policy,
-        best_return=jnp.float32(-jnp.inf),
+        record=Record.none(policy),
+        loss_streak=jnp.zeros((), jnp.float32),
         learner=Learner.start(plan, policy, addons),
         scores=Scores.empty(config.pool_size),
         slots=slots.replace(carried=carried),

@@ -22,11 +22,16 @@ class Batch(struct.PyTreeNode):
 
     steps: Window
     memory: dict[str, Array]  # each recurrent network's state at the start, with 1 for time
-    bonus: Array | None = None  # the add-ons' reward
+    reward: Array | None = None  # what is learnt from, where that is not the environment's own
+    trusted: Array | None = None  # which steps' targets may widen the value range
     notes: dict[str, Any] | None = None  # what each add-on keeps for its loss
     weight: Array | None = None  # of each step in the policy loss, if they differ
     value: Any = None
     advantage: Any = None
+
+    @property
+    def rewards(self) -> Array:
+        return self.steps.reward if self.reward is None else self.reward
 
     @property
     def target(self) -> Array:
@@ -44,7 +49,9 @@ def estimate(plan: Plan, policy: Policy, batch: Batch) -> tuple[Batch, Array | N
     # Elsewhere the next observation is the next step's, whose value is known, or is not needed.
     unknown = (steps.truncated & ~terminated).at[-1].set(True)
     next_values = _fill_in(policy, jnp.roll(values, -1, axis=0), unknown, steps, states)
-    rewards = steps.reward if batch.bonus is None else steps.reward + batch.bonus
+    # A lost step says nothing, for better or worse: it is worth what the critic expected.
+    lost = steps.lost > 0
+    rewards, terminated = jnp.where(lost, values, batch.rewards), terminated | lost
     trace: Any = config.gae_lambda
     if config.master:
         # What followed a lent step counts only as far as the master would have done the same.

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from jax import Array
 
 from epo_jax.algorithms.common import AgentSettings
-from epo_jax.settings import ConfigError, Count, Fraction, NonNegative, Positive, Several
+from epo_jax.settings import ConfigError, Count, Fraction, Length, NonNegative, Positive, Several
 
 
 class Episode(NamedTuple):
@@ -28,7 +28,7 @@ class ESConfig(AgentSettings):
 
     variant: Literal["es", "ns", "nsr", "nsra"] = "es"
     """Follow reward, novelty, their average, or a mix that shifts to novelty when stuck."""
-    generations: Count = 200
+    generations: Length = 200
     """Gradient steps to take."""
     population: Several = 128
     """Perturbed policies in each generation. They come in mirrored pairs."""
@@ -36,6 +36,8 @@ class ESConfig(AgentSettings):
     """Episodes that score each perturbed policy. All policies get the same starts."""
     test_episodes: Count = 8
     """Episodes that score the updated policy."""
+    max_episode_steps: Count | None = None
+    """Where an episode is cut short. None is the time limit, kept from 5,000 to 100,000."""
     slice_size: Several | None = None
     """The most perturbed policies on a device at once. None bounds their memory."""
     sigma: Positive = 0.05

@@ -1,6 +1,6 @@
 """One generation of ES, NS-ES, NSR-ES or NSRA-ES, as one device runs it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,11 @@ from epo_jax.algorithms.common import Metrics, fault, make_optimizer
 from epo_jax.algorithms.es.plan import Plan
 from epo_jax.algorithms.es.scoring import Outcome, play_members
 from epo_jax.algorithms.starting import blank_policy, with_weights
-from epo_jax.ops.genetics import comparable
+from epo_jax.ops.outliers import observation_reach
 from epo_jax.ops.pooling import device_index, gathered, pooled_sum
 from epo_jax.ops.randomness import noise
 from epo_jax.ops.statistics import RunningMoments
-from epo_jax.ops.strategies import adapt_weight, novelty, pair_weights
+from epo_jax.ops.strategies import adapt_weight, novelty, pair_weights, tested_return
 from epo_jax.policy import Policy
 
 _REWARD_WEIGHTS = {"es": 1.0, "ns": 0.0, "nsr": 0.5, "nsra": 1.0}
@@ -31,15 +31,27 @@ class Members(struct.PyTreeNode):
     behavior: Array
 
 
+class Totals(NamedTuple):
+    """Sums over the perturbed policies, of what `Outcome` has for each."""
+
+    steps: Array
+    capped: Array
+    lost: Array
+    seen: Array
+
+
 class State(struct.PyTreeNode):
     """Every device has the same copy."""
 
     key: Array  # the run's, as raw data; a generation folds its index into it
     generation: Array  # how many are done
-    policy: Policy  # the best so far
+    policy: Policy  # the latest, or the record's if that is better beyond its noise
     best_return: Array
+    record_policy: Policy  # the one whose return has the highest lower bound
+    lower_bound: Array
     members: Members
     moments: RunningMoments | None
+    reach: Array | None  # how far from the mean each feature counts in them, or −1 at first
     archive: Array  # [capacity, behaviour], filled in turn
     reward_weight: Array
     waited: Array  # generations since that weight had cause to move
@@ -66,16 +78,19 @@ def init(plan: Plan, key: Array, start: Policy | None = None) -> State:
     if config.variant != "es":
         behavior = play_members(plan, policy, policies.params, episode_keys).behavior
     capacity = count if config.variant == "es" else config.archive_size
-    zero = jnp.zeros((), jnp.int32)
+    zero, moments = jnp.zeros((), jnp.int32), policy.observation_moments
     return State(
         key=jax.random.key_data(run_key),
         generation=zero,
         policy=policy,
         best_return=jnp.float32(-jnp.inf),
+        record_policy=policy,
+        lower_bound=jnp.float32(-jnp.inf),
         members=Members(
             policies.params, jax.vmap(_optimizer(plan).init)(policies.params), behavior
         ),
-        moments=policy.observation_moments,
+        moments=moments,
+        reach=moments and jnp.full_like(moments.mean, -1),
         archive=jnp.pad(behavior, ((0, capacity - count), (0, 0))),
         reward_weight=jnp.float32(_REWARD_WEIGHTS[config.variant]),
         waited=zero,
@@ -92,7 +107,7 @@ def step(plan: Plan, state: State) -> tuple[State, Metrics]:
     chosen = pick(plan, state, pick_key)
     member = jax.tree.map(lambda x: x[chosen], state.members)
     policy = state.policy.replace(params=member.params, observation_moments=state.moments)
-    returns, novelties, steps, seen = explore(plan, state, policy, noise_key, episode_keys)
+    returns, novelties, totals = explore(plan, state, policy, noise_key, episode_keys)
     ascent = direction(
         plan, policy, noise_key, pair_weights(returns, novelties, state.reward_weight)
     )
@@ -102,18 +117,21 @@ def step(plan: Plan, state: State) -> tuple[State, Metrics]:
         descent, member.optimizer_states, member.params
     )
     params = optax.apply_updates(member.params, change)
-    policy = policy.replace(params=params, observation_moments=_merged(state.moments, seen))
+    policy = policy.replace(params=params, observation_moments=_merged(state, totals.seen))
     tested = play_members(plan, policy, jax.tree.map(lambda x: x[None], params), test_keys)
-    state = remember(
-        plan, state, policy, chosen, optimizer_state, jax.tree.map(lambda x: x[0], tested)
-    )
+    tested = jax.tree.map(lambda x: x[0], tested)
+    state = keep_best(plan, state, policy, tested.returns)
+    state = remember(plan, state, policy, chosen, optimizer_state, tested)
 
+    hopeless = jnp.isnan(returns).all() & (tested.lost > 0).all()
     metrics = {
-        "episode_return": tested.returns[0],
+        "episode_return": jnp.nanmean(tested.returns),
         "best_return": state.best_return,
         "population_return": returns.mean(where=jnp.isfinite(returns)),
-        "new_steps": steps + tested.steps[0],
-        "fault": fault((), (), params, None),
+        "new_steps": totals.steps + tested.steps,
+        "capped_episodes": totals.capped + tested.capped,
+        "lost_episodes": totals.lost + (tested.lost > 0).sum(),
+        "fault": fault(jnp.where(hopeless, tested.lost.max(), 0), (params, state.moments)),
     }
     if novelties is not None:
         mean = novelties.mean(where=jnp.isfinite(novelties))
@@ -143,26 +161,27 @@ def perturbations(plan: Plan, key: Array, index: Array, size: int) -> tuple[Arra
 
 def explore(
     plan: Plan, state: State, policy: Policy, key: Array, episode_keys: Array
-) -> tuple[Array, Array | None, Array, Array]:
-    """All devices' returns and novelties, [pairs, 2], their live steps, and what they saw."""
+) -> tuple[Array, Array | None, Totals]:
+    """All devices' returns and novelties, [pairs, 2], and their totals."""
     config, total = plan.config, plan.config.population // 2
     centre, unravel = ravel_pytree(policy.params)
 
     def score(index: Array) -> tuple[Any, Any]:
         numbers, z = perturbations(plan, key, index, len(centre))
         vectors = centre + config.sigma * jnp.concatenate([z, -z])
-        outcome = play_members(plan, policy, jax.vmap(unravel)(vectors), episode_keys)
+        outcome = play_members(plan, policy, jax.vmap(unravel)(vectors), episode_keys, state.reach)
         novelties = None if config.variant == "es" else _novelty(plan, state, outcome.behavior)
         real = jnp.tile(numbers < total, 2)  # the last slice may be padded
-        sums = outcome.steps.sum(where=real), outcome.seen.sum(axis=0, where=real[:, None, None])
-        return jax.tree.map(lambda x: x.reshape(2, -1).T, (outcome.returns, novelties)), sums
+        each = Totals(outcome.steps, outcome.capped, (outcome.lost > 0).sum(axis=1), outcome.seen)
+        sums = jax.tree.map(lambda x: x.T.sum(axis=-1, where=real).T, each)
+        scores = jnp.nanmean(outcome.returns, axis=1), novelties
+        return jax.tree.map(lambda x: x.reshape(2, -1).T, scores), sums
 
     scores, sums = jax.lax.map(score, jnp.arange(plan.slices))
     returns, novelties = jax.tree.map(
         lambda x: gathered(x.reshape(-1, 2), plan.axis)[:total], scores
     )
-    steps, seen = pooled_sum(jax.tree.map(lambda x: x.sum(axis=0), sums), plan.axis)
-    return returns, novelties, steps, seen
+    return returns, novelties, pooled_sum(jax.tree.map(lambda x: x.sum(axis=0), sums), plan.axis)
 
 
 def direction(plan: Plan, policy: Policy, key: Array, weights: Array) -> Any:
@@ -177,17 +196,37 @@ def direction(plan: Plan, policy: Policy, key: Array, weights: Array) -> Any:
     return unravel(jnp.clip(pooled_sum(total, plan.axis), -1, 1))
 
 
-def remember(
-    plan: Plan, state: State, policy: Policy, chosen: Any, optimizer_state: Any, tested: Outcome
-) -> State:
-    """Put the updated policy back, archive its behaviour, and keep it if it is the best."""
-    config, members, score = plan.config, state.members, comparable(tested.returns)
+def keep_best(plan: Plan, state: State, policy: Policy, returns: Array) -> State:
+    """Compare the updated policy's `returns` with the record, and let NSRA's weight follow."""
+    config, (score, error) = plan.config, tested_return(returns)
     if config.variant == "nsra":
         weight, waited = adapt_weight(
             state.reward_weight, state.waited, score > state.best_return,
             config.weight_step, config.patience, config.min_weight,
         )  # fmt: skip
         state = state.replace(reward_weight=weight, waited=waited)
+    # The highest of many noisy returns is mostly luck, so a record counts by its lower bound.
+    lower_bound = score - 2 * error
+    record = jax.lax.cond(
+        lower_bound >= state.lower_bound, lambda: policy, lambda: state.record_policy
+    )
+    return state.replace(
+        # Within the noise the later policy wins: it has had longer to grow robust.
+        policy=jax.lax.cond(score >= state.lower_bound, lambda: policy, lambda: record),
+        best_return=jnp.maximum(score, state.best_return),
+        record_policy=record,
+        lower_bound=jnp.maximum(lower_bound, state.lower_bound),
+    )
+
+
+def remember(
+    plan: Plan, state: State, policy: Policy, chosen: Any, optimizer_state: Any, tested: Outcome
+) -> State:
+    """Put the updated policy back, and archive its behaviour."""
+    config, members = plan.config, state.members
+    if (moments := policy.observation_moments) is not None:
+        # The perturbed policies share their starts, and so their glitches. Test episodes do not.
+        state = state.replace(reach=observation_reach(moments, tested.peaks[None], tested.steps))
     behavior = members.behavior[0]
     if config.variant != "es":
         behavior = tested.behavior
@@ -196,9 +235,6 @@ def remember(
     updated = Members(policy.params, optimizer_state, behavior)
     return state.replace(
         generation=state.generation + 1,
-        # On a tie the later policy wins: it has had longer to grow robust.
-        policy=jax.lax.cond(score >= state.best_return, lambda: policy, lambda: state.policy),
-        best_return=jnp.maximum(score, state.best_return),
         members=jax.tree.map(lambda x, new: x.at[chosen].set(new), members, updated),
         moments=policy.observation_moments,
     )
@@ -209,11 +245,12 @@ def _novelty(plan: Plan, state: State, behaviors: Array) -> Array:
     return novelty(behaviors, state.archive, filled, plan.config.neighbors)
 
 
-def _merged(moments: RunningMoments | None, seen: Array) -> RunningMoments | None:
-    if moments is None:
+def _merged(state: State, seen: Array) -> RunningMoments | None:
+    if state.moments is None or state.reach is None:
         return None
+    seen = jnp.where(state.reach < 0, 0.0, seen)
     shift, square = seen[1:] / jnp.maximum(seen[0], 1)
-    return moments.merge(shift, jnp.maximum(square - shift**2, 0), seen[0, 0])
+    return state.moments.merge(shift, jnp.maximum(square - shift**2, 0), seen[0, 0])
 
 
 def _optimizer(plan: Plan) -> optax.GradientTransformation:

@@ -18,16 +18,24 @@ _TURN = 50  # steps: enough to repay fetching a member's weights
 class Outcome(NamedTuple):
     """Each array starts with an axis of members."""
 
-    returns: Array  # the mean over a member's episodes
-    behavior: Array  # likewise
+    returns: Array  # [members, episodes], NaN for an episode that was lost
+    behavior: Array  # the mean over a member's episodes
     steps: Array  # of live episodes
-    seen: Array  # [members, 3, features]: of its finite observations, Σ1, Σd and Σd², d = x − mean
+    capped: Array  # episodes that the cap cut short
+    lost: Array  # [members, episodes], as in `Progress`
+    seen: Array  # [members, 3, features]: Σ1, Σd and Σd² of its observations, d = x − mean
+    peaks: Array  # [members, episodes, features]: the largest |d|
 
 
-def play_members(plan: Any, policy: Policy, members: Any, keys: Array) -> Outcome:
-    """Play greedily, once from each key, with each of the stacked parameters in `members`."""
+def play_members(
+    plan: Any, policy: Policy, members: Any, keys: Array, reach: Array | None = None
+) -> Outcome:
+    """Play greedily, once from each key, with each of the stacked parameters in `members`.
+
+    `reach` bounds each feature's d in `Outcome.seen`.
+    """
     env, count, episodes = policy.env, len(jax.tree.leaves(members)[0]), len(keys)
-    tally, record = _tally(policy), Watcher()
+    tally, record = _tally(policy, reach), Watcher()
     if plan.config.behavior:
         record = recorder(plan.time_limit, lambda s: (s.observation, s.action, s.reward))
     watcher = Watcher(
@@ -47,29 +55,35 @@ def play_members(plan: Any, policy: Policy, members: Any, keys: Array) -> Outcom
 
         return act, jnp.tile(keys, len(jax.tree.leaves(members)[0]))
 
-    def go_on(members: Any, games: Games, *span: Array) -> Games:
+    def go_on(members: Any, games: Games, start: Array | int, stop: Array) -> Games:
+        span = start, jnp.minimum(stop, plan.cap)
         return by_member(advance(env, *acting(members), watcher, merge_axes(games), *span))
 
     games = by_member(begin(env, *acting(members), watcher))
     if plan.lanes is None or count <= plan.lanes:
-        games = go_on(members, games)
+        games = go_on(members, games, 0, plan.cap)
     else:
-        games = _in_turns(go_on, members, games, plan.lanes)
+        games = _in_turns(go_on, members, games, plan.lanes, plan.cap)
 
-    played, (sums, rows) = games.progress, games.seen
+    played, ((*sums, peaks), rows) = games.progress, games.seen
     behavior = played.observation
     if plan.config.behavior:
         episode = Episode(*rows, played.length, played.observation)  # type: ignore[call-arg]
         behavior = jax.vmap(jax.vmap(lambda e: jnp.asarray(plan.config.behavior(e))))(episode)
     return Outcome(
-        played.returns.mean(axis=1),
+        jnp.where(played.lost > 0, jnp.nan, played.returns),
         behavior.astype(jnp.float32).mean(axis=1),
         played.length.sum(axis=1),
+        played.playing.sum(axis=1),
+        played.lost,
         jnp.stack(sums, axis=2).sum(axis=1),
+        peaks,
     )
 
 
-def _in_turns(go_on: Callable[..., Games], members: Any, games: Games, lanes: int) -> Games:
+def _in_turns(
+    go_on: Callable[..., Games], members: Any, games: Games, lanes: int, cap: Array
+) -> Games:
     """Members that still play take turns, `lanes` at a time.
 
     So their weights stay in a CPU's cache, and few steps are spent on episodes that have ended.
@@ -90,19 +104,23 @@ def _in_turns(go_on: Callable[..., Games], members: Any, games: Games, lanes: in
 
         return time + _TURN, jax.lax.fori_loop(0, -(-live.sum() // lanes), turn, games)
 
-    start = jnp.zeros((), jnp.int32), games
-    return jax.lax.while_loop(lambda carry: carry[1].progress.playing.any(), stretch, start)[1]
+    def going(carry: tuple[Array, Games]) -> Array:
+        return (carry[0] < cap) & carry[1].progress.playing.any()
+
+    return jax.lax.while_loop(going, stretch, (jnp.zeros((), jnp.int32), games))[1]
 
 
-def _tally(policy: Policy) -> Watcher:
+def _tally(policy: Policy, reach: Array | None) -> Watcher:
     moments = policy.observation_moments
 
-    def see(sums: tuple[Array, ...], step: Step) -> tuple[Array, ...]:
+    def see(tally: tuple[Array, ...], step: Step) -> tuple[Array, ...]:
         if moments is None:
-            return sums
-        offsets = step.observation - moments.mean
-        counted = (step.live & jnp.isfinite(offsets).all(axis=-1))[:, None]
-        offsets = jnp.where(counted, offsets, 0.0)
-        return sums[0] + counted, sums[1] + offsets, sums[2] + jnp.square(offsets)
+            return tally
+        count, total, squares, peaks = tally
+        live = step.live[:, None]
+        offsets = jnp.where(live, step.observation - moments.mean, 0.0)
+        bounded = offsets if reach is None else jnp.clip(offsets, -reach, reach)
+        peaks = jnp.maximum(peaks, jnp.abs(offsets))
+        return count + live, total + bounded, squares + jnp.square(bounded), peaks
 
-    return Watcher(lambda step: (jnp.zeros(step.observation.shape, jnp.float32),) * 3, see)
+    return Watcher(lambda step: (jnp.zeros(step.observation.shape, jnp.float32),) * 4, see)

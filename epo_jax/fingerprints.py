@@ -1,0 +1,106 @@
+"""Knowing users' code by what it computes, since its name and identity say nothing of edits."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+
+
+def digest(function: Callable[..., Any], *arguments: Any) -> str:
+    """A hash of the program that `function` traces to now, with its constants and without names."""
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)), arguments
+    )
+    hashed = hashlib.sha256()
+
+    def add_constant(value: Any) -> None:
+        if isinstance(value, jax.core.Tracer):
+            hashed.update(str(id(value)).encode())
+        else:
+            with jax.ensure_compile_time_eval():
+                hashed.update(np.asarray(raw(value)).tobytes())
+
+    def add(program: Any) -> None:
+        for constant in getattr(program, "consts", ()):
+            add_constant(constant)
+        jaxpr = getattr(program, "jaxpr", program)
+        hashed.update(" ".join(map(_brief, jaxpr.eqns)).encode())
+        places = {id(var): n for n, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+        for equation in [*jaxpr.eqns, None]:
+            for var in equation.invars if equation else jaxpr.outvars:
+                if isinstance(var, jax.extend.core.Literal):
+                    add_constant(var.val)
+                else:
+                    hashed.update(f"{places[id(var)]},".encode())
+            if equation:
+                places |= {id(var): len(places) + n for n, var in enumerate(equation.outvars)}
+                for part in filter(_is_program, jax.tree.leaves(equation.params)):
+                    add(part)
+
+    # A new function each time, or JAX would answer with the trace that it made before the edit.
+    add(jax.make_jaxpr(lambda *inputs: function(*inputs))(*shapes))
+    return hashed.hexdigest()[:16]
+
+
+def raw(x: Any) -> Any:
+    """A typed key as its data, and anything else as it is."""
+    return jax.random.key_data(x) if is_key(x) else x
+
+
+def is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """An instance as it is now. As a static argument it compiles anew once it has been edited."""
+
+    instance: Any = dataclasses.field(compare=False)
+    copy: Any = dataclasses.field(compare=False)  # whose jitted methods remember no earlier trace
+    identity: int
+    digest: str | None  # None for a stock environment, which nobody edits
+
+    @classmethod
+    def of(cls, instance: Any, play: Callable[..., Any] | None, *arguments: Any) -> "Snapshot":
+        """`play(instance, *arguments)` must call all of the instance that training does."""
+        if play is None:
+            return cls(instance, instance, id(instance), None)
+        copy = fresh_copy(instance)
+        return cls(instance, copy, id(instance), digest(lambda *x: play(copy, *x), *arguments))
+
+
+def fresh_copy(value: Any, copies: dict[int, Any] | None = None) -> Any:
+    """A shallow copy of an environment, and of those that it wraps.
+
+    `copy.copy` recurses for ever on a wrapper that forwards `__getattr__`.
+    """
+    copies = {} if copies is None else copies
+    if type(value) in (list, tuple):
+        return type(value)(fresh_copy(item, copies) for item in value)
+    if not (hasattr(value, "__dict__") and hasattr(value, "step")) or callable(value):
+        return value
+    if id(value) not in copies:
+        copies[id(value)] = copy = object.__new__(type(value))
+        vars(copy).update({name: fresh_copy(item, copies) for name, item in vars(value).items()})
+    return copies[id(value)]
+
+
+def _is_program(value: Any) -> bool:
+    return isinstance(value, jax.extend.core.Jaxpr | jax.extend.core.ClosedJaxpr)
+
+
+def _brief(equation: Any) -> str:
+    """An operation with its settings and its results' types."""
+    plain = (bool, int, float, str, np.dtype, np.integer)
+    leaves = jax.tree.leaves_with_path(equation.params)
+    settings = [
+        f"{jax.tree_util.keystr(path)}={value}"
+        for path, value in leaves
+        if isinstance(value, plain) and path[0].key != "name"
+    ]
+    return f"{equation.primitive}{settings}{[var.aval.str_short() for var in equation.outvars]}"

@@ -1,0 +1,83 @@
+"""Which run a folder holds, and whether a call to `train` asks for the same one."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax import Array
+
+from epo_jax.algorithms import METHODS
+from epo_jax.algorithms.common import AgentSettings
+from epo_jax.policy import Policy
+from epo_jax.run import checkpoints, user_code
+from epo_jax.run.stored_config import differences, is_code, to_json
+from epo_jax.settings import Settings, group_of, hints
+
+Record = dict[str, Any]
+
+BEFORE_IT_CAME: dict[str, Any] = {"one_hot_all": False}
+"""What older runs behaved by, for each setting that came later with another default."""
+
+_LENGTHS = ("total_steps", "generations")
+
+
+def identify(config: AgentSettings, key: Array, init: Policy | None) -> Record:
+    """All that decides a run, but for what its code computes."""
+    return {
+        "algorithm": METHODS[type(config)].name,
+        "key": jax.random.key_data(key).tolist(),
+        "init": init and checkpoints.digest(checkpoints.to_arrays(init)),
+        "config": to_json(config),
+    }
+
+
+def inherited(stored: Record) -> dict[str, Any]:
+    """The settings that a stored run is too old to have, where they differ from the defaults."""
+    return {name: value for name, value in BEFORE_IT_CAME.items() if name not in stored["config"]}
+
+
+def as_stored(config: AgentSettings, stored: Record) -> AgentSettings:
+    """The config for going on with an older run, which a new default must not change."""
+    defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    changes = {
+        name: value
+        for name, value in inherited(stored).items()
+        if name in defaults and getattr(config, name) == defaults[name]
+    }
+    return dataclasses.replace(config, **changes)
+
+
+def conflicts(stored: Record, asked: Record) -> Iterator[str]:
+    """Words for each way in which the stored run is not the one asked for."""
+    if stored["algorithm"] != asked["algorithm"]:
+        yield f"algorithm is {stored['algorithm']} there, not {asked['algorithm']}"
+        return
+    cls = next(cls for cls, method in METHODS.items() if method.name == asked["algorithm"])
+    theirs = {name: stored[name] for name in ("key", "init")}
+    theirs |= _completed(cls, stored["config"] | inherited(stored))
+    ours = {name: asked[name] for name in ("key", "init")} | asked["config"]
+    code = stored.get("code", {})
+    for name, old, new in differences(theirs, ours):
+        renamed = name.removesuffix(".$python") in code and name.endswith(".$python")
+        # Params are compared as the environment gets them, however they were spelt.
+        respelt = name == "env_params" and None in (old, new)
+        unrecorded = name.endswith(".class") and "code" not in stored
+        if not (name in _LENGTHS or renamed or respelt or unrecorded):
+            old, new = (x["$python"] if is_code(x) else x for x in (old, new))
+            name = name.removesuffix(".$python")
+            yield f"{name} is {json.dumps(old)} there, not {json.dumps(new)}"
+    yield from user_code.changes(code, asked["code"])
+
+
+def _completed(cls: type[Settings], stored: dict[str, Any]) -> dict[str, Any]:
+    """Stored settings, with the default for each that came later."""
+    completed = dict(stored)
+    for field in dataclasses.fields(cls):
+        group = group_of(hints(cls)[field.name])
+        if field.name not in stored:
+            completed[field.name] = to_json(field.default)
+        elif group and isinstance(stored[field.name], dict):
+            completed[field.name] = _completed(group, stored[field.name])
+    return completed
