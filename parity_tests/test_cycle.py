@@ -12,13 +12,11 @@ from evolutionary_policy_optimization import epo
 from epo_jax import SPR, Config, Diversity, GeneLearning, Network
 from epo_jax.addons.hooks import Own
 from epo_jax.addons.spr import followed
-from epo_jax.algorithms.epo import hooks
+from epo_jax.algorithms.epo import generation
 from epo_jax.algorithms.epo import state as states
-from epo_jax.algorithms.epo.learning import Learner, learn, minibatch_indices
+from epo_jax.algorithms.epo.learning import Learner, minibatch_indices
 from epo_jax.algorithms.epo.plan import make_plan
-from epo_jax.algorithms.epo.targets import Batch, estimate
 from epo_jax.networks import from_torch
-from epo_jax.rollout import collect
 from parity_tests.helpers import randomize, tensor, weights
 from parity_tests.layouts import discriminator_params, predictor_params
 
@@ -33,6 +31,7 @@ SHARED = {
     "minibatches": 4,
     "learning_rate": 8e-4,
     "normalize_observations": False,
+    "evolution": None,
     "env_params": {"max_steps_in_episode": 14},
 }
 CONFIGS = {
@@ -55,7 +54,7 @@ CONFIGS = {
         env="CartPole-v1",
         value_range=(0, 100),
         value_bins=50,
-        diversity=Diversity(width=24),
+        diversity=Diversity(width=24, warm_up=0),
         spr=SPR(weight=0.7, decay=0.5),
         gene_learning=GeneLearning(learning_rate=1e-3, spread_weight=30),
         unit_genes=True,
@@ -154,6 +153,14 @@ def torch_memories(agent, window):
     return epo.MemoriesAndCumulativeRewards(memories, torch.zeros(genes, 1))
 
 
+@torch.no_grad()
+def torch_diversity_reward(agent, window):
+    """ln q(gene) + ln(genes), by the reference's discriminator."""
+    states = (tensor(x).flatten(0, 2) for x in (window.observation, window.next_observation))
+    log_q = agent.diversity_discr(*states).log_softmax(-1).reshape(*window.reward.shape, -1)
+    return log_q.diagonal(dim1=-2, dim2=-1).numpy() + np.float32(np.log(log_q.shape[-1]))
+
+
 def torch_orders(plan, key):
     """Our minibatches, as one permutation of the reference's rows for each epoch."""
     config = plan.config
@@ -176,17 +183,23 @@ def test_learning_cycle(name, agree):
         policy = state.policy.replace(params=params, genes=genes)
         if addons:
             spr = Own(addons["spr"], followed(addons["spr"], policy))
-            addons = {"diversity": Own(addons["diversity"], 0), "spr": spr}
-        learner = Learner.start(plan, policy, addons)
-        slots, window = collect(policy, state.slots, key, config.rollout_length)
-        learner, slots, batch = hooks.read(plan, policy, learner, slots, Batch(window, {}), key)
-        batch, _ = estimate(plan, learner.valuing(policy), batch)
-        policy, learner, _ = learn(plan, policy, learner, batch, key, state.generation)
-        return window, *hooks.finish(plan, policy, learner, slots, False, state.generation, key)
+            addons = {"diversity": Own(addons["diversity"], np.int32(0)), "spr": spr}
+        state = state.replace(policy=policy, learner=Learner.start(plan, policy, addons))
+        # The very `step` that `train` runs, with a look at what it plays and how it deals that out.
+        with (
+            mock.patch.object(generation, "challenge", wraps=generation.challenge) as challenge,
+            mock.patch.object(generation, "learn", wraps=generation.learn) as learn,
+        ):
+            state, _ = generation.step(plan, state)
+        return challenge.call_args.args[3], learn.call_args.args[4], state.policy, state.learner
 
-    window, policy, learner = cycle(before, genes, addons_before)
+    window, learn_key, policy, learner = cycle(before, genes, addons_before)
     assert window.truncated.any() and (window.terminated.any() or name == "beta")
-    with mock.patch("torch.randperm", side_effect=torch_orders(plan, key)):
+    if config.diversity:
+        bonus = torch_diversity_reward(agent, window)
+        assert np.abs(bonus).mean() > 0.05
+        window = window.replace(reward=window.reward + bonus)
+    with mock.patch("torch.randperm", side_effect=torch_orders(plan, learn_key)):
         agent.learn_from(torch_memories(agent, window), epochs=config.epochs)
 
     def change(after, start=before):

@@ -22,3 +22,11 @@ def ctrl_c_is_heard():
 def private_cache(tmp_path_factory):
     """The command line's compilation cache, shared by the tests' processes and by no one else."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def offline_wandb(tmp_path, monkeypatch):
+    for name in ("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path / "home"))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")

@@ -172,6 +172,14 @@ def test_each_augmentation_does_what_it_says():
     np.testing.assert_allclose(mixed[:, :-1, :, 1], frames[:, 1:, :, 0] / 27**0.5, atol=1e-5)
 
 
+def test_the_networks_learn_from_augmented_pictures():
+    config = tiny(CANVAS, 1, learning_rate=0, augment=Augment(reach=3))
+    policy = build(config, devices=jax.devices()[:1]).init(KEY).policy
+    policy.params["actor"]["head"]["kernel"] *= 200
+    # With nothing learnt, only a change in the pictures can move a ratio from 1.
+    assert train(config, init=policy).metrics["kl"][0] > 0.01
+
+
 def test_a_sequence_is_augmented_alike_and_others_differently():
     policy = jax.eval_shape(build(tiny(CANVAS)).init, KEY).policy
     pictures = np.broadcast_to(np.arange(432) % 251, (2, 5, 4, 432)).astype(np.uint8)

@@ -55,11 +55,28 @@ from tests.probes import Aim
         ({"diversity": epo_jax.Diversity(), "num_genes": 1}, "no genes"),
         ({"actor": Network(width=10**6)}, "Smaller networks"),
         ({"rollout_length": 10**9}, "shorter rollout"),
+        ({"rollout_length": 10**10}, "under 2"),
+        ({"epochs": 1e8}, "epochs needs about"),
+        ({"gene_size": 1e9}, "gene_size needs about"),
+        ({"num_genes": 1e9}, "num_genes needs about"),
+        ({"value_bins": 1e9}, "value_bins needs about"),
+        ({"fitness_episodes": 1e9}, "fitness_episodes needs about"),
+        ({"curiosity": epo_jax.Curiosity(width=1e6)}, "curiosity needs about"),
+        ({"diversity": epo_jax.Diversity(time_gap=1e9)}, "diversity needs about"),
+        ({"spr": epo_jax.SPR(action_size=1e9)}, "spr needs about"),
+        ({"minibatches": 1e9 + 7, "rollout_length": 1e9}, "must divide"),
+        ({"env_params": {"max_steps_in_episode": 1e10}}, "does not fit JAX's integers"),
     ],
 )
 def test_bad_settings_are_refused_with_a_remedy(changes, message):
     with pytest.raises(ConfigError, match=message):
         epo_jax.train(Config(**{"env": "CartPole-v1"} | changes), jax.random.key(0))
+
+
+def test_too_many_layers_to_compile_are_refused():
+    for make in (lambda: Network(depth=1e6), lambda: epo_jax.Curiosity(models=1e6)):
+        with pytest.raises(ConfigError, match="to 256"):
+            make()
 
 
 def test_bad_arguments_are_refused():

@@ -75,6 +75,28 @@ def test_evolution_strategies_run_on_gymnasium():
     assert train(config).metrics["steps"].tolist() == [1000, 2000]
 
 
+def test_playground_repeats_actions_as_its_own_wrapper_does():
+    from brax.envs.wrappers.training import EpisodeWrapper
+
+    kwargs = {"action_repeat": 3, "episode_length": 5}
+    ours = Config(env=playground.CONFIG.env, env_kwargs=kwargs).make_env()
+    theirs, action = EpisodeWrapper(ours.env, 5, 3), np.float32([0.5])
+    state = jax.jit(ours.reset)(KEY)[0]
+    expected = state[0].replace(info=state[0].info | _counters(theirs))
+    step, their_step = jax.jit(ours.step), jax.jit(theirs.step)
+    for ended in (False, True):
+        (state, outcome), expected = step(KEY, state, action), their_step(expected, action)
+        np.testing.assert_allclose(outcome.observation, expected.obs, rtol=1e-4)
+        assert outcome.reward == pytest.approx(float(expected.reward)) and outcome.reward > 2
+        assert outcome.truncated == expected.info["truncation"] == ended
+
+
+def _counters(wrapper):
+    info = jax.eval_shape(wrapper.reset, jax.random.PRNGKey(0)).info
+    del info["rng"]
+    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), info)
+
+
 def test_playground_trains_and_truncates_at_its_time_limit():
     config = tiny(playground.CONFIG.env, 2, env_kwargs={"episode_length": 20})
     result = train(config)

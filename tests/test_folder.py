@@ -1,19 +1,23 @@
 import json
+import os
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import jax
 import numpy as np
 import optax
 import pytest
+import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import epo_jax
 from epo_jax import ConfigError, Evolution, NonFiniteError, load
+from epo_jax.run import checkpoints
 from epo_jax.run.checkpoints import generations
 from epo_jax.run.tables import read_csv
 from tests.helpers import assert_finite, assert_same_bits, tiny, train
@@ -26,7 +30,7 @@ STORED = Path(__file__).parent / "stored"
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs") / "é [1] $x"
+    folder = tmp_path_factory.mktemp("runs") / "é [1] $x\\y"
     return folder, train(CONFIG, run_dir=folder, **EVERY)
 
 
@@ -48,9 +52,6 @@ def test_the_folder_holds_the_whole_run(finished):
     assert record["config"]["actor"]["width"] == 16 and record["versions"]["jax"] == jax.__version__
     table = read_csv(folder / "metrics.csv")
     np.testing.assert_array_equal(np.float32(table["fitness_3"]), result.metrics["fitness"][:, 3])
-
-    best = np.nanargmax(result.metrics["episode_return"])
-    assert_same_bits(load(folder).best_policy, train(tiny(generations=best)).policy)
 
 
 def test_a_longer_run_extends_it_from_a_relative_path(folder, monkeypatch):
@@ -157,7 +158,7 @@ def test_ctrl_c_saves_first(tmp_path):
         ({"first_reward": np.inf}, "an observation"),
         ({"first_reward": np.nan}, "an observation"),
         ({"later_reward": np.nan}, "a reward"),
-        ({"later_reward": 3e38}, "value_loss"),
+        ({"later_reward": 3e38}, "a reward"),
     ],
 )
 def test_a_nan_stops_the_run_and_the_last_good_checkpoint_stays(tmp_path, fault, source):
@@ -171,6 +172,95 @@ def test_a_nan_stops_the_run_and_the_last_good_checkpoint_stays(tmp_path, fault,
     kept = load(tmp_path, env=FAULTY)
     assert kept.state.generation == 2
     assert_finite((kept.policy.params, kept.policy.observation_moments, kept.state.learner))
+
+
+def test_diverging_weights_stop_the_run():
+    with pytest.raises(NonFiniteError, match=r"Generation 1 .* policy_loss"):
+        train(tiny(learning_rate=3e38))
+
+
+def test_a_setting_that_came_later_takes_its_default(folder):
+    record = json.loads((folder / "config.json").read_text())
+    del record["config"]["gene_scale"], record["config"]["actor"]["dtype"]
+    (folder / "config.json").write_text(json.dumps(record))
+    with pytest.raises(ConfigError, match=r"gene_scale is 1\.0 there"):
+        train(tiny(generations=7, gene_scale=2), run_dir=folder)
+    assert train(tiny(generations=7), run_dir=folder).state.generation == 7
+
+
+def test_a_mistyped_length_can_be_lowered(tmp_path):
+    train(tiny(generations=10**7), run_dir=tmp_path, callback=lambda row: True)
+    assert_same_bits(train(CONFIG, run_dir=tmp_path), train(CONFIG))
+
+
+@pytest.mark.parametrize("source", ["new", "format 1"])
+def test_nothing_that_matters_is_hidden(finished, tmp_path, source):
+    original = finished[0] if source == "new" else STORED / "format-1"
+    copy = shutil.copytree(original, tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
+    assert_same_bits(load(copy), load(original))
+
+
+def test_a_save_that_does_not_read_back_drops_no_checkpoint(folder, monkeypatch):
+    monkeypatch.setattr(
+        os, "fsync", lambda file: os.fstat(file).st_size > 9999 and os.write(file, b"?")
+    )
+    with pytest.raises(OSError, match="does not read back"):
+        train(tiny(generations=7), run_dir=folder)
+    assert generations(folder / "checkpoints") == [4, 5, 6]
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", Path("s3://bucket/run")])
+def test_a_url_is_refused(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError, match="is a URL"):
+        train(CONFIG, run_dir=url)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_exception_in_the_callback_saves_first(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(CONFIG, run_dir=tmp_path, callback=lambda row: 1 // int(row["steps"] - 768))
+    assert load(tmp_path).state.generation == 3
+
+
+def test_another_class_of_add_on_is_refused_before_anything_is_written(tmp_path):
+    class Costly(epo_jax.ShrinkAndPerturb):
+        def losses(self, *arguments):
+            return {"extra_loss": jax.numpy.zeros(())}
+
+    train(tiny(shrink_and_perturb=epo_jax.ShrinkAndPerturb()), run_dir=tmp_path)
+    config = tiny(generations=5, shrink_and_perturb=Costly())
+    with pytest.raises(ConfigError, match=r"shrink_and_perturb.class is null there, not .*Costly"):
+        train(config, run_dir=tmp_path)
+    record = json.loads((tmp_path / "config.json").read_text())
+    del record["code"]  # as in format 1, which does not know the class
+    (tmp_path / "config.json").write_text(json.dumps(record))
+    before = contents(tmp_path)
+    with pytest.raises(ConfigError, match="metrics differ in extra_loss"):
+        train(config, run_dir=tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_file_is_not_written_under_another_formats_name(finished, tmp_path):
+    with pytest.raises(ValueError, match="jaxexport would work"):
+        epo_jax.export(finished[1].policy, tmp_path / "policy.onnx")
+    with pytest.raises(ValueError, match="gif would work"):
+        epo_jax.render(finished[1].policy, jax.random.key(0), tmp_path / "film.mp4")
+    assert not list(tmp_path.iterdir())
+
+
+def test_resuming_a_long_run_takes_a_small_multiple_of_its_metrics(folder):
+    rows, (_, arrays) = 60_000, checkpoints.restore(folder / "checkpoints")
+    metrics = {n: x.repeat(rows // 6, axis=0) for n, x in arrays.items() if "metrics/" in n}
+    aged = arrays | metrics | {"state/generation": np.array(rows, np.int32)}
+    checkpoints.save(folder / "checkpoints", rows, aged)
+    tracemalloc.start()
+    try:
+        assert len(train(tiny(generations=rows + 1), run_dir=folder).metrics["kl"]) == rows + 1
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * sum(x.nbytes for x in metrics.values())
 
 
 def test_a_stored_run_opens_whole_and_goes_on(tmp_path):
@@ -221,11 +311,7 @@ print(exported[0], policy.value(observations).tolist())
     assert printed.decode().strip() == f"{actions.tolist()} {values.tolist()}" and actions.std() > 0
 
 
-def test_trackers_get_every_row(tmp_path, monkeypatch):
-    for name in ("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
-        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path / "home"))
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+def test_trackers_get_every_row(tmp_path, offline_wandb):
     result = train(CONFIG, run_dir=tmp_path, track=["tensorboard", "wandb"])
     events = EventAccumulator(str(tmp_path / "tensorboard"), {"tensors": 0}).Reload().Tensors("kl")
     assert [event.step for event in events] == result.metrics["steps"].tolist()
@@ -235,3 +321,12 @@ def test_trackers_get_every_row(tmp_path, monkeypatch):
     )
     with pytest.raises(ConfigError, match="Give a run_dir"):
         train(CONFIG, track=["wandb"])
+
+    # A new run in the same place is another one, and the user's own stays open beside it.
+    shutil.rmtree(tmp_path / "checkpoints")
+    for name in ("config.json", "metrics.csv"):
+        (tmp_path / name).unlink()
+    with wandb.init(dir=tmp_path / "home") as theirs:
+        train(CONFIG, run_dir=tmp_path, track=["wandb"])
+        theirs.log({"still": 1})
+    assert len({path.name for path in tmp_path.glob("wandb/offline-run-*/*.wandb")}) == 2

@@ -13,9 +13,10 @@ from benchmarks.skills import SKILLS, endpoints, told_apart
 from epo_jax import Diversity, Evolution, GeneLearning, Master, ShrinkAndPerturb, build
 from epo_jax.addons.diversity import look_back
 from epo_jax.algorithms.epo.losses import loss
-from epo_jax.algorithms.epo.master import lend
+from epo_jax.algorithms.epo.master import by_column, lend
 from epo_jax.algorithms.epo.optimizers import adapted
 from epo_jax.algorithms.epo.plan import make_plan
+from epo_jax.algorithms.epo.targets import estimate
 from epo_jax.rollout import Window
 from tests.helpers import assert_same_bits, random_batch, tiny, train
 from tests.probes import Probe
@@ -151,6 +152,32 @@ def test_a_follower_that_equals_the_master_gives_the_on_policy_loss():
         measure(make_plan(c, 1, 2**32), batch) for c in (plain, mastered)
     )
     assert columns == 3 and float(found) == pytest.approx(float(expected), rel=1e-5)
+
+
+@pytest.mark.parametrize("trace", [0.0, 0.9])
+def test_a_lent_steps_trace_is_cut_as_far_as_the_master_disagrees(trace):
+    config = tiny(master=Master(trace=trace), gamma=0.8, value_range=(-9, 9))
+    plan, policy = make_plan(config, 1, 2**32), states_of(tiny(), 0)[0][0].policy
+
+    @jax.jit
+    def measure(plan, batch):
+        batch = lend(plan.config, policy, batch.replace(value=None, advantage=None), KEY)
+        mastered = by_column(plan.config, policy)
+        last = mastered.values(batch.steps.next_observation[-1])[0]
+        return estimate(plan, mastered, batch)[0], last
+
+    batch, following = jax.tree.map(
+        lambda x: np.asarray(x)[..., -1] if x.shape[-1:] == (5,) else x,
+        measure(plan, random_batch(policy, (16, 4, 4))),
+    )
+    assert batch.weight.min() < 0.9 and batch.weight.max() > 1.1
+    advantage = agreement = 0
+    for t in reversed(range(16)):
+        going = 0.8 * ~batch.steps.terminated[t]
+        error = batch.steps.reward[t] + going * following - batch.value[t]
+        advantage = error + going * trace * agreement * advantage
+        np.testing.assert_allclose(batch.advantage[t], advantage, atol=1e-5)
+        following, agreement = batch.value[t], np.minimum(batch.weight[t], 1)
 
 
 def test_a_follower_far_wider_than_the_master_gives_finite_gradients():

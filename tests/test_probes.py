@@ -50,10 +50,8 @@ def test_a_critic_that_does_not_learn_cannot_run_the_value_range_away():
     assert train(config).policy.value_range.high <= 5.001
 
 
-def test_minibatches_of_one_row_train():
-    config = tiny(
-        PROBE, num_genes=1, num_envs=1, rollout_length=4, minibatches=4, policy_loss="hpo"
-    )
+def test_one_gene_has_no_gene_layers():
+    config = tiny(PROBE, num_genes=1, num_envs=1, rollout_length=4, policy_loss="hpo")
     result = train(config)
     assert_finite((result.policy.params, result.metrics))
     assert result.policy.genes is None

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -21,20 +22,67 @@ def test_a_killed_run_ends_as_if_left_alone(tmp_path):
     assert kills.survives(tmp_path, kills=2, steps=500_000)
 
 
-def test_sigterm_saves_all_that_was_logged(tmp_path):
-    process = kills.start(tmp_path, 10**9, seconds=1000)
-    try:
-        metrics = tmp_path / "metrics.csv"
-        kills.wait_until(process, lambda: metrics.exists() and metrics.stat().st_size)
-        process.terminate()
-        assert process.wait(60) == -signal.SIGTERM
-    finally:
-        process.kill()
-    assert generations(tmp_path / "checkpoints") == [len(read_csv(metrics)["steps"])]
+SLOW = """
+import sys, time, gymnasium, jax, epo_jax
+from epo_jax.run.folder import filelock
+from tests.helpers import tiny, train
+
+class Dawdler(gymnasium.Wrapper):
+    slow = False
+
+    def step(self, action):
+        time.sleep(Dawdler.slow)
+        return super().step(action)
+
+def third(row):
+    if row["steps"] == 768:
+        Dawdler.slow = True
+        print("slow", flush=True)
+
+filelock.FileLock = filelock.SoftFileLock  # as on a file system without flock
+env = Dawdler(gymnasium.make("CartPole-v1"))
+train(tiny(env, 99), run_dir=sys.argv[1], callback=third, track=["wandb"])
+"""
+ENDLESS = """
+import jax, epo_jax
+from tests.helpers import tiny
+from tests.probes import Faulty
+config = tiny(Faulty(), env_params={"max_steps_in_episode": 2**31 - 1})
+policy = epo_jax.build(config).init(jax.random.key(0)).policy
+epo_jax.evaluate(policy, jax.random.key(0), max_episode_steps=9)
+print("slow", flush=True)
+epo_jax.evaluate(policy, jax.random.key(0), max_episode_steps=2**31 - 1)
+"""
+
+
+def interrupted(number, script, *arguments):
+    """The exit status of a script that is signalled once it has become slow."""
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline() == "slow\n"
+            time.sleep(0.5)
+            process.send_signal(number)
+            return process.wait(30)  # left alone it would take many minutes
+        finally:
+            process.kill()
+
+
+def test_sigterm_in_a_long_generation_saves_flushes_and_unlocks(tmp_path, offline_wandb):
+    assert interrupted(signal.SIGTERM, SLOW, tmp_path) == -signal.SIGTERM
+    assert generations(tmp_path / "checkpoints") == [3]
+    (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    entropy = np.float32(read_csv(tmp_path / "metrics.csv")["entropy"][2])
+    assert str(float(entropy))[:12].encode() in record.read_bytes()
+    assert not (tmp_path / ".epo_jax.lock").exists()
+
+
+def test_ctrl_c_ends_a_long_evaluation():
+    assert interrupted(signal.SIGINT, ENDLESS) in (130, -signal.SIGINT)
 
 
 HOST = """
-import json, sys, jax
+import json, os, signal, sys, jax
 index, address, folder = int(sys.argv[1]), sys.argv[2], sys.argv[3]
 jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(
@@ -56,13 +104,19 @@ try:
 except epo_jax.ConfigError as error:
     refusal = str(error)
 digests = [digest(to_arrays(x)) for x in (whole, resumed, resumed.policy, resumed.state.slots)]
-print(json.dumps([*digests, refusal]))
+run(2, run_dir=folder + "-own", devices=jax.local_devices())
+print(json.dumps([*digests, refusal]), flush=True)
+run(10**6, callback=lambda row: index == 1 and os.kill(os.getpid(), signal.SIGTERM))
 """
 
 
-def test_two_hosts_train_save_resume_and_agree(tmp_path):
+def free_address():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def test_two_hosts_train_save_resume_and_agree(tmp_path):
+    address = free_address()
     # The second host is given a folder of its own, as on a pod without a shared disk.
     commands = [
         [sys.executable, "-c", HOST, str(i), address, str(tmp_path / str(i))] for i in (0, 1)
@@ -75,8 +129,26 @@ def test_two_hosts_train_save_resume_and_agree(tmp_path):
             host.kill()
     for whole, resumed, *_, refusal in (first, second):
         assert whole == resumed and "total_steps is 3072 there" in refusal
+    assert [host.returncode for host in hosts] == [-signal.SIGTERM] * 2
+    assert [epo_jax.load(tmp_path / f"{i}-own").state.generation for i in (0, 1)] == [2, 2]
     assert first[2] == second[2] and first[3] != second[3]
     assert not (tmp_path / "1").exists()
     loaded = epo_jax.load(tmp_path / "0")
     assert digest(to_arrays(loaded.policy)) == first[2]
     assert len(np.unique(loaded.state.slots.observation[:, 0, 0, 0])) == 4
+
+
+EARLY = """
+import os, signal, sys, jax
+jax.distributed.initialize(
+    sys.argv[1], 1, 0, coordinator_bind_address=sys.argv[1], cluster_detection_method="deactivate"
+)
+os.kill(os.getpid(), signal.SIGTERM)
+from tests.helpers import tiny, train
+train(tiny(generations=10**8))
+"""
+
+
+def test_a_sigterm_that_jax_swallowed_before_train_still_stops_it():
+    command = [sys.executable, "-c", EARLY, free_address()]
+    assert subprocess.run(command, cwd=ROOT, timeout=120).returncode == -signal.SIGTERM

@@ -86,6 +86,7 @@ def test_flat_rewards_give_no_gradient_and_only_live_steps_count():
     assert_same_bits(after.members.params, before.members.params)
     assert metrics["new_steps"] == 3 * (2 * 22 + 8)
     np.testing.assert_array_equal(after.archive[:5], [[7, 3, 2]] * 4 + [[0, 0, 0]])
+    after, _ = step(after)  # the first generation only finds how far observations reach
     np.testing.assert_allclose(
         [after.moments.mean[0], after.moments.variance[0]], [2 / 3, 2 / 9], rtol=1e-5
     )
@@ -119,6 +120,11 @@ def test_one_neighbour_and_an_archive_of_zeros_work():
         ({"behavior": "final"}, "must be a function"),
         ({"archive_size": 2}, "archive_size=3 would work"),
         ({"population": 2**30, "slice_size": 2**30}, "GiB"),
+        ({"population": 2e9}, "population needs about"),
+        ({"test_episodes": 1e9}, "test_episodes needs about"),
+        ({"episodes": 1e9}, "episodes needs about"),
+        ({"variant": "ns", "archive_size": 2e9}, "archive_size needs about"),
+        ({"actor": Network(width=1e9)}, "Smaller networks"),
     ],
 )
 def test_bad_settings_are_refused(changes, message):

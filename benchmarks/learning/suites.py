@@ -24,6 +24,18 @@ def both(**shape) -> dict[str, Network]:
     return {"actor": Network(**shape), "critic": Network(**shape)}
 
 
+TARGETS = {"CartPole-v1": 475, "Acrobot-v1": -100, "Pendulum-v1": -200}
+ES_ON_PENDULUM = {"generations": 600, "episodes": 2}
+GLITCHES = {
+    "observation + 1e3": {"observation_glitch": 1e3},
+    "observation − 1e9": {"observation_glitch": -1e9},
+    "reward + 1e3": {"reward_glitch": 1e3},
+    "reward − 1e3": {"reward_glitch": -1e3},
+    "reward + 1e9": {"reward_glitch": 1e9},
+    "reward − 1e9": {"reward_glitch": -1e9},
+}
+
+
 def defaults() -> dict[str, Row]:
     changes = {
         "rewards × 1000": {"reward_scale": 1e3},
@@ -31,11 +43,44 @@ def defaults() -> dict[str, Row]:
         "observations + 1000": {"observation_shift": 1e3},
     }
     rows = {}
-    for name, target in {"CartPole-v1": 475, "Acrobot-v1": -100, "Pendulum-v1": -200}.items():
+    for name, target in TARGETS.items():
         env = Rescaled(name)
         changed = {column: Config(env=env, env_params=params) for column, params in changes.items()}
         rows[name] = Row({"as it is": Config(env=name), **changed}, target=target)
     return rows
+
+
+def _with_glitches(config: Any) -> dict[str, Any]:
+    """One step in 100,000 is off, at random times from the first generation to the last."""
+    env = Rescaled(config.env)
+    return {name: change(config, env=env, env_params=params) for name, params in GLITCHES.items()}
+
+
+def glitches() -> dict[str, Row]:
+    return {env: Row(_with_glitches(Config(env=env)), target=x) for env, x in TARGETS.items()}
+
+
+def strategy_glitches() -> dict[str, Row]:
+    configs = {env: ESConfig(env=env) for env in TARGETS}
+    # The defaults do not swing the pendulum up, with glitches or without.
+    configs["Pendulum-v1"] = ESConfig(env="Pendulum-v1", **ES_ON_PENDULUM)
+    return {
+        env: Row({"none": config} | _with_glitches(config), target=TARGETS[env])
+        for env, config in configs.items()
+    }
+
+
+def rare_rewards() -> dict[str, Row]:
+    """Random play finds the treasure once in 2,000, 10,000 and 50,000 steps."""
+
+    def sea(size: int, cost: float) -> Config:
+        return Config(
+            env="DeepSea-bsuite", env_kwargs={"size": size}, total_steps=3e5, epochs=2,
+            env_params={"unscaled_move_cost": cost},
+        )  # fmt: skip
+
+    seas = {"size 8": sea(8, 0.01), "size 10": sea(10, 0.01), "size 12, free moves": sea(12, 0.0)}
+    return {"DeepSea-bsuite": Row(seas, 20, 0.9)}
 
 
 def presets() -> dict[str, Row]:
@@ -161,7 +206,7 @@ def other_libraries() -> dict[str, Row]:
 SUITES: dict[str, Callable[[], dict[str, Row]]] = {
     suite.__name__: suite
     for suite in (
-        defaults, presets, ablation, scale, strategies, memory, curiosity, encoders, augmentation,
-        other_libraries,
+        defaults, glitches, strategy_glitches, rare_rewards, presets, ablation, scale, strategies,
+        memory, curiosity, encoders, augmentation, other_libraries,
     )
 }  # fmt: skip

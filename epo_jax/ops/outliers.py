@@ -51,7 +51,7 @@ class RangeEvidence(struct.PyTreeNode):
     """What speaks for a wider value range, and for a narrower one."""
 
     sightings: Array  # recent rewards far beyond it, less those that glitches would explain
-    trial_steps: Array  # left for a large positive one to recur
+    trial_steps: Array  # left for such a reward to recur
     failed_trials: Array
     idle_steps: Array  # how long each environment's values have kept to a sliver of it
 
@@ -67,11 +67,12 @@ class RangeEvidence(struct.PyTreeNode):
 def screen_rewards(
     rewards: Array, value_range: ValueRange, evidence: RangeEvidence, axis_name: str | None = None
 ) -> tuple[Array, Array, RangeEvidence]:
-    """Rewards, [time, environments, genes], clipped to three widths of the value range.
+    """The rewards to learn from, and which [environments, genes] may widen the value range.
 
-    Also returns which [environments, genes] may widen the range: those with a clipped reward only
-    once such rewards recur. A large positive reward may be a treasure, which recurs only if it is
-    learnt from. So it counts at once, but starts a trial.
+    `rewards` are [time, environments, genes]. One beyond three widths of the range may be a
+    glitch, or a treasure that recurs only if it is learnt from. So it counts, but starts a trial.
+    Each trial that fails raises the sightings that the next one needs. With too few, the reward
+    is clipped and leaves the range alone.
     """
     peaks = jnp.abs(rewards).max(axis=0)
     paid = peaks > 0
@@ -81,22 +82,25 @@ def screen_rewards(
     # The first rewards set the scale by their geometric mean, which one glitch hardly moves.
     width = value_range.high - value_range.low
     bound = _WIDTHS * jnp.where(width > 0, width, jnp.exp(logs / jnp.maximum(count, 1)))
-    below, above = rewards.min(axis=0) < -bound, rewards.max(axis=0) > bound
+    beyond = peaks > bound
     # Genes can share their starts, and so a glitch: an environment counts once.
-    seen, treasures = pooled_sum(((below | above).any(axis=1).sum(), above.sum()), axis_name)
+    seen = pooled_sum(beyond.any(axis=1).sum(), axis_name)
     steps = float(len(rewards) * peaks.shape[1]) * rows
     explained = jnp.minimum(GLITCH_RATE * steps, rows / 2)
     sightings = jnp.clip(evidence.sightings + seen - explained, 0, _RECURRING + 2)
-    evidence = evidence.replace(sightings=sightings)
-    hopeful = (treasures > 0) & (sightings > 0)
+
+    on_trial, recurring = evidence.trial_steps > 0, sightings >= _RECURRING
+    counts = (seen > 0) & (on_trial | recurring | (sightings > evidence.failed_trials / 2))
     length = jnp.where(evidence.failed_trials > 0, _LATER_TRIALS, _FIRST_TRIAL)
-    left = jnp.where(hopeful, length, jnp.maximum(evidence.trial_steps - steps, 0))
+    renewed = counts & (sightings > 0)
+    left = jnp.where(renewed, length, jnp.maximum(evidence.trial_steps - steps, 0))
     evidence = evidence.replace(
-        trial_steps=jnp.where(evidence.recurring, 0.0, left),
-        failed_trials=evidence.failed_trials + ((evidence.trial_steps > 0) & (left == 0)),
+        sightings=sightings,
+        trial_steps=jnp.where(recurring, 0.0, left),
+        failed_trials=evidence.failed_trials + (on_trial & (left == 0)),
     )
-    rewards = jnp.clip(rewards, -bound, jnp.where(hopeful, _TREASURE * bound, bound))
-    return rewards, evidence.recurring | ~(below | (above & ~hopeful)), evidence
+    bound = jnp.where(counts, _TREASURE * bound, bound)
+    return jnp.clip(rewards, -bound, bound), counts | ~beyond, evidence
 
 
 def narrow_if_idle(

@@ -50,18 +50,17 @@ def novelty(behaviors: Array, archive: Array, filled: ArrayLike, neighbors: int)
 def tested_return(returns: Array) -> tuple[Array, Array]:
     """The mean of a policy's returns, or −∞ if none is finite, and its standard error.
 
-    One return far above three or more others is a glitch, and counts as ten times their spread
-    above them.
+    A few returns far above the rest are glitches. They count as above the median by ten times its
+    distance from the lowest.
 
     >>> [float(x) for x in tested_return(jnp.array([2.0, 2.0, 1e9, 2.0, jnp.nan]))]
     [2.0, 0.0]
     """
     finite = jnp.isfinite(returns)
     count = finite.sum()
-    if len(returns) > 3:
-        second, lowest = jnp.sort(comparable(returns))[-2], jnp.nanmin(returns)
-        capped = jnp.minimum(returns, second + 10 * (second - lowest))
-        returns = jnp.where(count > 3, capped, returns)
+    ordered = jnp.sort(jnp.where(finite, returns, jnp.inf))
+    median = ordered[count // 2]
+    returns = jnp.minimum(returns, median + 10 * (median - ordered[0]))
     error = jnp.sqrt(returns.var(where=finite) / jnp.maximum(count - 1, 1))
     return comparable(returns.mean(where=finite)), jnp.nan_to_num(error)
 

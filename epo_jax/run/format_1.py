@@ -43,6 +43,7 @@ def _for_epo(arrays: Arrays) -> Arrays:
         "state/record/episode_return": arrays["state/best_return"],
         "state/record/lower_bound": np.array(bound, np.float32),
         "state/record/stands": np.array(returns[-1] < bound),
+        "state/scores/episode_length": np.array(np.nan, np.float32),
         "state/scores/recent": np.tile(arrays["state/scores/fitness"], (3, 1)),
         "state/slots/carried/round_reward": np.zeros_like(arrays["state/slots/episode_return"]),
     }

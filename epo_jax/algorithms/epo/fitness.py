@@ -11,19 +11,21 @@ from flax import struct
 from jax import Array
 
 from epo_jax.algorithms.epo.plan import Plan
-from epo_jax.ops.pooling import gathered, pooled_mean, pooled_sum
+from epo_jax.ops.pooling import gathered, pooled_sum
 from epo_jax.rollout import Slots, Window, start_keys
 
 RECENT_ROUNDS = 3
 
-# An episode is overdue at this many times the typical age of those under way, within these steps.
+# An episode is overdue at this many times the length of recent ones, within these steps.
 _PATIENCE, _SHORTEST_WAIT, _LONGEST_WAIT = 8, 512, 4096
+_SHORT_LIMIT = 1000  # a time limit up to this is always waited for
 
 
 class Scores(struct.PyTreeNode):
     """The returns so far, pooled over devices."""
 
     episode_return: Array  # the mean of the latest generation in which an episode ended
+    episode_length: Array  # likewise
     fitness: Array  # [genes]: the mean over the recent rounds since the last selection
     recent: Array  # [RECENT_ROUNDS, genes]: each round's, the latest first
     rounds: Array  # how many have closed since the last selection
@@ -32,7 +34,8 @@ class Scores(struct.PyTreeNode):
     @classmethod
     def empty(cls, genes: int) -> "Scores":
         unknown, zero = jnp.full(genes, jnp.nan, jnp.float32), jnp.zeros((), jnp.int32)
-        return cls(unknown[0], unknown, jnp.zeros((RECENT_ROUNDS, genes), jnp.float32), zero, zero)
+        recent = jnp.zeros((RECENT_ROUNDS, genes), jnp.float32)
+        return cls(unknown[0], unknown[0], unknown, recent, zero, zero)
 
 
 def empty_round(shape: tuple[int, ...], episodes: int) -> dict[str, Array]:
@@ -55,9 +58,13 @@ def score(
     """Take in a window's finished episodes. Also returns whether a round has just closed."""
     config = plan.config
     returns, finished = reported(plan, window)
-    total, count = pooled_sum((returns.sum(where=finished), finished.sum()), plan.axis)
+    lengths = window.time[..., : finished.shape[-1]] + 1.0
+    total, steps, count = pooled_sum(
+        (returns.sum(where=finished), lengths.sum(where=finished), finished.sum()), plan.axis
+    )
     latest = jnp.where(count > 0, total / jnp.maximum(count, 1), scores.episode_return)
-    scores = scores.replace(episode_return=latest)
+    length = jnp.where(count > 0, steps / jnp.maximum(count, 1), scores.episode_length)
+    scores = scores.replace(episode_return=latest, episode_length=length)
     if config.pool_size == 1:
         return scores.replace(fitness=latest[None]), slots, jnp.array(False)
 
@@ -70,7 +77,7 @@ def score(
         "round_reward": slots.carried["round_reward"] + window.reward.sum(axis=0),
     }
     unfinished = slots.episode[..., None] <= places
-    awaited = unfinished.any(axis=-1) & ~_overdue(slots.time, plan.axis)
+    awaited = unfinished.any(axis=-1) & (slots.time <= _patience(plan, length))
     closed = pooled_sum(awaited.sum(), plan.axis) == 0
     # An overdue episode scores what its slot has earned during the round.
     returns = jnp.where(unfinished, carried["round_reward"][..., None], carried["returns"])
@@ -100,9 +107,13 @@ def after_selection(scores: Scores, selected: Array) -> Scores:
     return scores.replace(rounds=rounds, age=age)
 
 
-def _overdue(time: Array, axis: str | None) -> Array:
-    typical = jnp.exp(pooled_mean(jnp.log1p(time.astype(jnp.float32)).mean(), axis))
-    return time > jnp.clip(_PATIENCE * typical, _SHORTEST_WAIT, _LONGEST_WAIT)
+def _patience(plan: Plan, length: Array) -> Array:
+    """The steps after which an episode is no longer waited for. `length` is NaN at first."""
+    patience = jnp.clip(
+        jnp.nan_to_num(_PATIENCE * length, nan=jnp.inf), _SHORTEST_WAIT, _LONGEST_WAIT
+    )
+    limit = plan.env.time_limit
+    return patience if limit is None else jnp.where(limit <= _SHORT_LIMIT, _LONGEST_WAIT, patience)
 
 
 def _of_round(plan: Plan, returns: Array) -> Array:
