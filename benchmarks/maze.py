@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 import epo_jax
-from epo_jax.episodes import recorder
+from epo_jax.episodes import USUAL_CAP, recorder
 from epo_jax.run.evaluate import play_greedily
 from examples import maze
 
@@ -16,7 +16,7 @@ from examples import maze
 @jax.jit
 def path_of(policy: epo_jax.Policy) -> jax.Array:
     watcher = recorder(maze.Params().max_steps_in_episode, lambda step: step.observation)
-    return play_greedily(policy, jax.random.key(0), 1, None, watcher)[1][0]
+    return play_greedily(policy, jax.random.key(0), 1, None, USUAL_CAP, watcher)[1][0]
 
 
 def main() -> None:

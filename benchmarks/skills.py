@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import epo_jax
-from epo_jax.episodes import play, recorder
+from epo_jax.episodes import USUAL_CAP, play, recorder
 
 STEPS = 20
 SKILLS = epo_jax.Config(
@@ -32,7 +32,7 @@ def endpoints(policy: epo_jax.Policy, key: jax.Array) -> jax.Array:
         return action, count + 1
 
     watcher = recorder(STEPS, lambda step: step.observation[:, :2])
-    _, places = play(policy.env, act, jax.random.split(key, len(genes)), watcher)
+    _, places = play(policy.env, act, jax.random.split(key, len(genes)), USUAL_CAP, watcher)
     return places.swapaxes(0, 1).reshape(STEPS, 64, -1, 2)
 
 

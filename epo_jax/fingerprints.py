@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +11,19 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
+_TRACED = "traced"  # starts the digest of code that holds an outer trace's values: like no other
+
 
 def digest(function: Callable[..., Any], *arguments: Any) -> str:
     """A hash of the program that `function` traces to now, with its constants and without names."""
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)), arguments
     )
-    hashed = hashlib.sha256()
+    hashed, traced = hashlib.sha256(), []
 
     def add_constant(value: Any) -> None:
         if isinstance(value, jax.core.Tracer):
-            hashed.update(str(id(value)).encode())
+            traced.append(value)
         else:
             with jax.ensure_compile_time_eval():
                 hashed.update(np.asarray(raw(value)).tobytes())
@@ -44,7 +47,7 @@ def digest(function: Callable[..., Any], *arguments: Any) -> str:
 
     # A new function each time, or JAX would answer with the trace that it made before the edit.
     add(jax.make_jaxpr(lambda *inputs: function(*inputs))(*shapes))
-    return hashed.hexdigest()[:16]
+    return f"{_TRACED} {uuid.uuid4()}" if traced else hashed.hexdigest()[:16]
 
 
 def raw(x: Any) -> Any:
@@ -64,6 +67,11 @@ class Snapshot:
     copy: Any = dataclasses.field(compare=False)  # whose jitted methods remember no earlier trace
     identity: int
     digest: str | None  # None for a stock environment, which nobody edits
+
+    @property
+    def traced(self) -> bool:
+        """Whether the instance holds values of an outer `jax.jit` or `jax.vmap`."""
+        return (self.digest or "").startswith(_TRACED)
 
     @classmethod
     def of(cls, instance: Any, play: Callable[..., Any] | None, *arguments: Any) -> "Snapshot":

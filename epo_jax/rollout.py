@@ -51,9 +51,9 @@ class Window(struct.PyTreeNode):
     episode: Array
     episode_return: Array  # up to and with this step
     time: Array  # 0 on an episode's first step
+    lost: Any  # 1 where an observation that is not finite ends the episode, 2 where a reward does
     latent: Array | None = None
     previous: Array | None = None
-    lost: Any = 0  # 1 where an observation that is not finite ends the episode, 2 where a reward
 
     @property
     def ended(self) -> Array:

@@ -57,5 +57,6 @@ def random_batch(policy, shape):
         action=action, latent=latent, log_prob=numbers() / 9 - 0.7,
         reward=numbers(), terminated=ended, truncated=np.zeros(shape, bool),
         episode=np.zeros(shape, int), episode_return=numbers(), time=np.ones(shape, int),
+        lost=np.zeros(shape, np.int8),
     )  # fmt: skip
     return Batch(steps, {}, value=numbers(), advantage=numbers())

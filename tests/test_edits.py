@@ -14,7 +14,7 @@ import optax
 import pytest
 from gymnasium import spaces
 from gymnax.environments import environment
-from gymnax.wrappers.purerl import FlattenObservationWrapper, GymnaxWrapper
+from gymnax.wrappers.purerl import FlattenObservationWrapper, GymnaxWrapper, LogWrapper
 
 import epo_jax
 from epo_jax import Config, ConfigError, Network
@@ -148,6 +148,24 @@ def test_gymnaxs_default_limit_of_one_step_is_refused_where_it_cuts():
     meant = tiny(Forgetful(), env_params={"max_steps_in_episode": 1})
     for config in (meant, tiny(Bandit())):
         assert jax.eval_shape(epo_jax.build(config).init, KEY).generation.shape == ()
+
+
+def test_a_step_that_carries_state_into_the_next_episode_is_refused_where_that_shows():
+    class Veteran(GymnaxWrapper):
+        """Pays more with every episode that it has seen."""
+
+        def reset(self, key, params=None):
+            observation, state = self._env.reset(key, params)
+            return observation, (state, 0)
+
+        def step(self, key, state, action, params=None):
+            observation, inner, reward, *ends, info = self._env.step(key, state[0], action, params)
+            return observation, (inner, state[1] + ends[1]), reward + state[1], *ends, info
+
+    with pytest.raises(ConfigError, match="from one episode into the next"):
+        epo_jax.build(tiny(Veteran(Probe())))
+    logged = epo_jax.build(tiny(LogWrapper(gymnax.make("CartPole-v1")[0])))
+    assert jax.eval_shape(logged.init, KEY).generation.shape == ()
 
 
 def test_a_recurrent_policy_needs_the_reward_with_its_memory():

@@ -60,6 +60,22 @@ def test_fitness_is_recent_when_nothing_is_selected():
     assert metrics["episode_return"][0] < 2.5 and metrics["fitness"][-1].min() > 3.9
 
 
+def test_the_gene_that_acts_is_the_best_of_late():
+    def strong(key, shape):
+        return 9 * jax.random.normal(key, shape)
+
+    config = tiny(SHIFT, evolution=None, gene_initializer=strong, learning_rate=0, temperature=0)
+    init, step = epo_jax.build(config, devices=jax.devices()[:1])
+    state = init(KEY)
+    for generation in range(36):
+        if generation == 30:  # the worst gene so far becomes the best
+            head = state.policy.params["actor"]["head"]
+            head["kernel"] = -head["kernel"]
+        state, _ = step(state)
+    returns = [epo_jax.evaluate(state.policy, KEY, 1, gene)[0] for gene in (None, 0, 1, 2, 3)]
+    assert returns[0] == max(returns) > min(returns)
+
+
 def test_the_best_policy_is_not_the_luckiest_but_outlives_a_collapse():
     config = tiny(SHIFT, 200, env_params={"noise": 30.0}, same_starts=False, evolution=None)
     result = train(config)

@@ -41,6 +41,11 @@ def test_without_bootstrapping_a_time_limit_ends_the_value():
     np.testing.assert_allclose(found, [1.8, 1], rtol=0.03)
 
 
+def test_stock_tasks_whose_limit_is_their_horizon_end_there():
+    config = tiny("BernoulliBandit-misc", 30, env_params={"max_steps_in_episode": 4})
+    assert 3 < train(config).policy.value_range.high < 6  # four steps pay 4 at most
+
+
 def test_no_reward_at_all_is_worth_nothing():
     np.testing.assert_allclose(values({}, first_reward=0, later_reward=0), 0, atol=1e-20)
 

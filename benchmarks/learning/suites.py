@@ -25,7 +25,7 @@ def both(**shape) -> dict[str, Network]:
 
 
 TARGETS = {"CartPole-v1": 475, "Acrobot-v1": -100, "Pendulum-v1": -200}
-ES_ON_PENDULUM = {"generations": 600, "episodes": 2}
+ES_ON_PENDULUM = {"generations": 400, "sigma": 0.4, "learning_rate": 0.05}
 GLITCHES = {
     "observation + 1e3": {"observation_glitch": 1e3},
     "observation − 1e9": {"observation_glitch": -1e9},
@@ -156,9 +156,7 @@ def memory() -> dict[str, Row]:
         }
 
     chain = Config(env="MemoryChain-bsuite", env_params={"memory_length": 10}, total_steps=3e5)
-    bandit = Config(
-        env="BernoulliBandit-misc", total_steps=5e5, bootstrap_truncated=False, rollout_length=100
-    )
+    bandit = Config(env="BernoulliBandit-misc", total_steps=5e5, rollout_length=100)
     return {chain.env: Row(agents(chain), target=0.9), bandit.env: Row(agents(bandit), target=85)}
 
 

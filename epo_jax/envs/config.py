@@ -70,7 +70,7 @@ class EnvSettings(Settings):
     def check_env(self, env: Environment) -> None:
         """Refuse to train on what `make_env` gave, if that cannot be what the user meant."""
         if _library_of(self.env)[0] == "gymnax":
-            adapter("gymnax").check_time_limit(env, self.env_params)
+            importlib.import_module("epo_jax.envs.gymnax_checks").check(env, self.env_params)
 
 
 def adapter(library: str) -> ModuleType:

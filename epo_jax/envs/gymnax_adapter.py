@@ -17,7 +17,7 @@ from epo_jax.envs.deferring import deferred
 from epo_jax.envs.protocol import OnDevice, Transition, one_step
 from epo_jax.envs.spaces import Actions, Observations
 from epo_jax.fingerprints import Snapshot, fresh_copy
-from epo_jax.settings import ConfigError, is_tracer, suggest
+from epo_jax.settings import ConfigError, suggest
 
 # gymnax imports these for its drawings alone, and they take a third of a warm start.
 with deferred("seaborn", "matplotlib.pyplot"):
@@ -25,6 +25,14 @@ with deferred("seaborn", "matplotlib.pyplot"):
     from gymnax.environments import environment
 
 _BINARY = ("gymnax.environments.minatar.", "gymnax.environments.bsuite.deep_sea")
+# These show the time, and their limit is part of the task, but gymnax calls it a truncation.
+_FINITE_HORIZON = tuple(
+    f"gymnax.environments.{name}"
+    for name in (
+        "bsuite.discounting_chain", "misc.bernoulli_bandit", "misc.gaussian_bandit",
+        "misc.meta_maze", "misc.point_robot",
+    )
+)  # fmt: skip
 
 
 class Wrapped(struct.PyTreeNode):
@@ -52,13 +60,13 @@ class Gymnax(OnDevice, struct.PyTreeNode):
     def reset(self, key: Array, needed: ArrayLike = True) -> tuple[Any, Any]:
         observation, state = self.env.reset(key, self.params)
         observation = self._compact(observation)
-        if _has_own_step(self.env):
+        if has_own_step(self.env):
             state = Wrapped(state, _inexact(observation), jnp.array(True))
         return state, observation
 
     def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Transition]:
         env, params = self.env, self.params
-        if _has_own_step(env):
+        if has_own_step(env):
             state, (observation, reward, terminated, truncated) = self._own_step(key, state, action)
         elif type(env).step is environment.Environment.step:
             # The stock `step` adds only a reset, which the caller would throw away.
@@ -67,6 +75,8 @@ class Gymnax(OnDevice, struct.PyTreeNode):
         else:
             _, state, reward, terminated, truncated, info = env.step(key, state, action, params)
             observation = info["final_observation"]
+        if getattr(getattr(env, "step_env", None), "__module__", None) in _FINITE_HORIZON:
+            terminated = jnp.logical_or(terminated, truncated)
         return state, Transition(
             self._compact(observation),
             jnp.asarray(reward, jnp.float32).reshape(()),
@@ -130,32 +140,6 @@ def adapt(env: Any, kwargs: Mapping[str, Any], given: Any, one_hot_all: bool) ->
     return adapter if stock else adapter._taken(instance)
 
 
-def check_time_limit(adapter: Gymnax, given: Any) -> None:
-    """Refuse gymnax's default limit of one step, where it cuts episodes that would go on."""
-    name, params = "max_steps_in_episode", adapter.params
-    owner = next((kind for kind in type(params).__mro__ if name in vars(kind)), None)
-    chosen = isinstance(given, Mapping) and name in given
-    if owner is not environment.EnvParams or chosen or is_tracer(adapter):
-        return
-    if adapter.time_limit != 1:
-        return
-
-    @jax.jit
-    def first_steps_end(limit: int) -> Array:
-        longer = adapter.replace(params=params.replace(**{name: limit}))
-        outcome = jax.vmap(lambda key: one_step(longer, key)[1][1])(keys)
-        return (outcome.terminated | outcome.truncated).all()
-
-    with jax.ensure_compile_time_eval():
-        keys = jax.random.split(jax.random.key(0), 16)
-        if first_steps_end(1) and not first_steps_end(1000):
-            raise ConfigError(
-                f"env leaves {name} at gymnax's default of 1, so every episode would be one step "
-                f"long. Set it in its EnvParams, or give env_params={{{name!r}: 1000}}, with 1 if "
-                "that is meant."
-            )
-
-
 def _inexact(observation: Any) -> Any:
     """Some environments start with whole numbers, and go on with fractions."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), observation)
@@ -165,7 +149,7 @@ def _is_stock(env: Any) -> bool:
     return type(env).__module__.startswith("gymnax.environments.")
 
 
-def _has_own_step(env: Any) -> bool:
+def has_own_step(env: Any) -> bool:
     step = getattr(env.step, "__module__", None) or ""
     return not (isinstance(env, environment.Environment) and step.startswith("gymnax."))
 
