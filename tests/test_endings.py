@@ -62,7 +62,7 @@ def test_fitness_is_recent_when_nothing_is_selected():
 
 def test_the_gene_that_acts_is_the_best_of_late():
     def strong(key, shape):
-        return 9 * jax.random.normal(key, shape)
+        return 99 * jax.random.normal(key, shape[1:]) * jnp.array([[1], [-1], [1], [-1]])
 
     config = tiny(SHIFT, evolution=None, gene_initializer=strong, learning_rate=0, temperature=0)
     init, step = epo_jax.build(config, devices=jax.devices()[:1])

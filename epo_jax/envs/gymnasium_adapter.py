@@ -22,6 +22,7 @@ from epo_jax.envs.spaces import Actions, Observations
 from epo_jax.settings import ConfigError, is_tracer, suggest
 
 _TICKET = jax.ShapeDtypeStruct((), np.int32)
+_TIMESTAMP = 1e9  # seconds since 1970 lie above it
 _hosts: dict[tuple[Any, ...], Host] = {}  # a new host would compile everything anew
 
 
@@ -49,12 +50,12 @@ class Gymnasium(struct.PyTreeNode):
     def session(self) -> contextlib.AbstractContextManager[None]:
         return self.host.session()
 
-    def close(self, states: Any) -> None:
-        def close(tickets: np.ndarray) -> None:
-            self.host.release(tickets)
+    def close(self, states: Any, after: Array) -> None:
+        def close(tickets: np.ndarray | None, _: np.ndarray) -> None:
+            self.host.release(() if tickets is None else tickets)
             self.host.close_idle()
 
-        jax.debug.callback(close, states)
+        jax.debug.callback(close, states, after)
 
     def typed(self, action: Any) -> Any:
         return action if is_tracer(action) else self.host.typed(action)
@@ -69,7 +70,9 @@ class Gymnasium(struct.PyTreeNode):
                 found = (dict(env.spec.kwargs) if env.spec else {}) | {
                     name: value
                     for name, value in held.items()
-                    if isinstance(value, int | float) and not name.startswith("_")
+                    if isinstance(value, int | float)
+                    and abs(value) < _TIMESTAMP
+                    and not name.startswith("_")
                 }
             found.pop("render_mode", None)
             return found

@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
@@ -33,7 +34,7 @@ logging.getLogger("jax._src.callback").addFilter(_is_news)
 class Host:
     """A state on the device is a ticket for a live environment, good for one step."""
 
-    def __init__(self, make: Callable[[], gymnasium.Env], blank: Any, action: Any) -> None:
+    def __init__(self, make: functools.partial[gymnasium.Env], blank: Any, action: Any) -> None:
         self.make, self.blank, self.action = make, blank, action  # an example of each
         self.idle: list[gymnasium.Env] = []
         self.live: dict[int, gymnasium.Env] = {}
@@ -119,8 +120,10 @@ class Host:
         if env.render_mode == "rgb_array":
             return env
         env.close()
-        if env.spec is None or "rgb_array" not in env.metadata["render_modes"]:
+        if "rgb_array" not in env.metadata.get("render_modes", ()):
             raise ValueError("This environment was not made with render_mode='rgb_array'.")
+        if self.make.func is gymnasium.make:
+            return self.make(render_mode="rgb_array")
         # Most read the mode when they draw. Making a new one from the spec would lose any edits.
         env = self.make()
         env.unwrapped.render_mode = "rgb_array"

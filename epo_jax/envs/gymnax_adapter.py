@@ -207,4 +207,6 @@ def _like(default: Any, value: Any, name: str) -> Any:
         return np.asarray(value)
     if isinstance(value, float) and type(default) is int and value.is_integer():
         return int(value)
+    if type(value) is int and type(default) is float:
+        return float(value)
     return value

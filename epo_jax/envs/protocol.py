@@ -49,8 +49,8 @@ class Environment(Protocol):
     def session(self) -> contextlib.AbstractContextManager[None]:
         """A block whose episodes end with it."""
 
-    def close(self, states: Any) -> None:
-        """The same inside a compiled program: these states will not be stepped again."""
+    def close(self, states: Any, after: Array) -> None:
+        """The same inside a compiled program, for these states, once `after` is computed."""
 
     def typed(self, action: Any) -> Any:
         """An action in the types that the library's own `step` takes."""
@@ -64,7 +64,7 @@ class OnDevice:
     def session(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def close(self, states: Any) -> None:
+    def close(self, states: Any, after: Array) -> None:
         pass
 
     def typed(self, action: Any) -> Any:

@@ -49,6 +49,7 @@ class Signals:
             self._timer.start()
 
     def cancel(self) -> None:
+        """From now on only a second signal interrupts."""
         self._grace, self._shielded = None, True
         if self._timer is not None:
             self._timer.cancel()
@@ -56,7 +57,10 @@ class Signals:
 
     def _insist(self) -> None:
         self._overdue = True
-        signal.raise_signal(self.caught)
+        if os.name == "posix":  # which also wakes the main thread from a sleep
+            signal.pthread_kill(threading.main_thread().ident or 0, self.caught)
+        else:
+            signal.raise_signal(self.caught)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 
 from epo_jax.algorithms.common import BasePlan
 from epo_jax.envs import Environment
+from epo_jax.fingerprints import is_key
 from epo_jax.run.checkpoints import Arrays, from_arrays, to_arrays, under
 from epo_jax.run.devices import State
 from epo_jax.run.hosts import Hosts
@@ -26,8 +27,12 @@ def changed_params(stored: Arrays, env: Environment) -> Iterator[str]:
     """Words for each of the environment's params that differs from a policy's stored ones."""
     for name, value in under(to_arrays(env), "params/").items():
         old = stored.get(f"env/params/{name}")
-        if old is not None and not np.array_equal(old, value.astype(old.dtype), equal_nan=True):
-            yield f"env_params.{name.replace('/', '.')} is {old} there, not {value}"
+        if old is None:
+            continue
+        if value.dtype.kind == "f" and old.dtype.kind == "f":  # a Python float has more digits
+            value = value.astype(old.dtype)
+        if not np.array_equal(old, value, equal_nan=True):
+            yield f"env_params.{name.replace('/', '.')} is {old!s} there, not {value!s}"
 
 
 def read_state(arrays: Arrays, like: State, env: Environment) -> State:
@@ -74,4 +79,4 @@ def _placed(array: Any, like: Any) -> Any:
             f"The stored run has an array of shape {np.shape(array)} where this one has "
             f"{like.shape}. The environment that it was trained on would work."
         )
-    return jax.device_put(array, like.sharding)
+    return jax.device_put(array if is_key(like) else array.astype(like.dtype), like.sharding)

@@ -4,9 +4,11 @@ Each is known by its traced program, which shows any edit but also changes with 
 and by some of its outputs, which serve after an upgrade.
 """
 
+import functools
 import hashlib
 import importlib.metadata
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,8 +26,6 @@ from epo_jax.rollout import where
 from epo_jax.run.stored_config import differences, to_json
 
 Fingerprints = dict[str, dict[str, Any]]
-
-_LIBRARIES = ("jax", "flax", "optax", "gymnax")
 
 
 def with_digests(plan: BasePlan) -> BasePlan:
@@ -133,5 +133,11 @@ def _limit(env: Environment) -> int | None:
 
 def _tools(*code: Any) -> str:
     """A hash of all besides the user's code that shapes its program."""
-    versions = [importlib.metadata.version(name) for name in _LIBRARIES]
-    return hashlib.sha256(str([versions, *map(inspect.getsource, code)]).encode()).hexdigest()[:16]
+    sources = map(inspect.getsource, (*code, sys.modules[digest.__module__]))
+    return hashlib.sha256(str([_installed(), *sources]).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _installed() -> list[str]:
+    """Every package, since the user's code may call any."""
+    return sorted({f"{found.name} {found.version}" for found in importlib.metadata.distributions()})
