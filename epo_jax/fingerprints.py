@@ -50,6 +50,11 @@ def digest(function: Callable[..., Any], *arguments: Any) -> str:
     return f"{_TRACED} {uuid.uuid4()}" if traced else hashed.hexdigest()[:16]
 
 
+def is_traced(digest: str) -> bool:
+    """Whether the code holds values of an outer `jax.jit` or `jax.vmap`."""
+    return digest.startswith(_TRACED)
+
+
 def raw(x: Any) -> Any:
     """A typed key as its data, and anything else as it is."""
     return jax.random.key_data(x) if is_key(x) else x
@@ -70,8 +75,7 @@ class Snapshot:
 
     @property
     def traced(self) -> bool:
-        """Whether the instance holds values of an outer `jax.jit` or `jax.vmap`."""
-        return (self.digest or "").startswith(_TRACED)
+        return is_traced(self.digest or "")
 
     @classmethod
     def of(cls, instance: Any, play: Callable[..., Any] | None, *arguments: Any) -> "Snapshot":

@@ -75,6 +75,15 @@ def test_edits_to_an_instance_or_a_function_hold():
     assert train(config).metrics["fitness"][0, 0] == -60
 
 
+def test_an_instances_attribute_can_be_swept():
+    def run(scale):
+        env = Scaled()
+        env.scale = scale
+        return epo_jax.evaluate(train(tiny(env, 1)).policy, KEY, 1)[0]
+
+    assert jax.vmap(run)(jnp.array([1.0, 2.0])).tolist() == [3, 6]
+
+
 def refusal(config, folder):
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     with pytest.raises(ConfigError, match="holds another run") as caught:

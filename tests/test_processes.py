@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import epo_jax
 from benchmarks import kills
@@ -53,6 +54,16 @@ epo_jax.evaluate(policy, jax.random.key(0), max_episode_steps=9)
 print("slow", flush=True)
 epo_jax.evaluate(policy, jax.random.key(0), max_episode_steps=2**31 - 1)
 """
+SWEEP = """
+import jax
+from tests.helpers import tiny, train
+def run(generations):
+    config = tiny(generations=generations)
+    return jax.vmap(lambda seed: train(config, seed).metrics["kl"])(jax.numpy.arange(2))
+assert run(6).shape == (2, 6)
+print("slow", flush=True)
+print(run(10**7))
+"""
 
 
 def interrupted(number, script, *arguments):
@@ -77,8 +88,9 @@ def test_sigterm_in_a_long_generation_saves_flushes_and_unlocks(tmp_path, offlin
     assert not (tmp_path / ".epo_jax.lock").exists()
 
 
-def test_ctrl_c_ends_a_long_evaluation():
-    assert interrupted(signal.SIGINT, ENDLESS) in (130, -signal.SIGINT)
+@pytest.mark.parametrize("script", [ENDLESS, SWEEP], ids=["evaluate", "vmap"])
+def test_ctrl_c_ends_a_long_call(script):
+    assert interrupted(signal.SIGINT, script) in (130, -signal.SIGINT)
 
 
 HOST = """

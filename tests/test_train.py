@@ -125,6 +125,13 @@ def test_jit_and_vmap_over_keys_and_hyperparameters(result, capsys):
     assert jax.vmap(epo_jax.evaluate)(policies, keys).shape == (3, 128)
 
 
+@pytest.mark.parametrize("config", [tiny("Pendulum-v1"), epo_jax.ESConfig(env="Pendulum-v1")])
+def test_a_generation_keeps_its_types_with_64_bit_numbers_on(config):
+    with jax.enable_x64(True):
+        init, step = epo_jax.build(config, devices=ONE)
+        assert jax.eval_shape(lambda: step(init(jax.random.key(0))))[1]["fault"].shape == ()
+
+
 def test_a_callback_under_jit_is_refused():
     with pytest.raises(ConfigError, match="callback=None"):
         jax.eval_shape(lambda: train(CONFIG, callback=print))

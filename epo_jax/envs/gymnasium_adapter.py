@@ -22,7 +22,6 @@ from epo_jax.envs.spaces import Actions, Observations
 from epo_jax.settings import ConfigError, is_tracer, suggest
 
 _TICKET = jax.ShapeDtypeStruct((), np.int32)
-_TIMESTAMP = 1e9  # seconds since 1970 lie above it
 _hosts: dict[tuple[Any, ...], Host] = {}  # a new host would compile everything anew
 
 
@@ -32,6 +31,7 @@ class Gymnasium(struct.PyTreeNode):
     time_limit: int | None = struct.field(pytree_node=False)
     host: Host = struct.field(pytree_node=False)
     on_host = True
+    traced = False
 
     def reset(self, key: Array, needed: ArrayLike = True) -> tuple[Any, Any]:
         seed = jax.random.bits(key, dtype=jnp.uint32)
@@ -61,21 +61,16 @@ class Gymnasium(struct.PyTreeNode):
         return action if is_tracer(action) else self.host.typed(action)
 
     def description(self) -> dict[str, Any]:
-        """The spec, and the numbers that the environment holds after a seeded episode."""
+        """The spec's arguments, and the public numbers that an episode leaves as they are."""
 
         def once() -> dict[str, Any]:
             with contextlib.closing(self.host.make()) as env:
+                before = gymnasium_copies.public_numbers(env.unwrapped)
                 gymnasium_copies.play(env)
-                held = gymnasium_copies.plain_attributes(env.unwrapped)
-                found = (dict(env.spec.kwargs) if env.spec else {}) | {
-                    name: value
-                    for name, value in held.items()
-                    if isinstance(value, int | float)
-                    and abs(value) < _TIMESTAMP
-                    and not name.startswith("_")
-                }
+                after = gymnasium_copies.public_numbers(env.unwrapped)
+                found = dict(env.spec.kwargs) if env.spec else {}
             found.pop("render_mode", None)
-            return found
+            return found | dict(before.items() & after.items())
 
         first, second = once(), once()  # a clock differs between them, and is no setting
         return {name: value for name, value in first.items() if str(value) == str(second.get(name))}

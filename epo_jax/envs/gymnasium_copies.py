@@ -11,6 +11,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from epo_jax.settings import ConfigError
 
 _FACTORY = "A factory would work: env=make_env, where make_env() builds it and makes any edits."
+_TIMESTAMP = 1e9  # seconds since 1970 lie above it
 _COPY_HOOKS = ("__getstate__", "__setstate__", "__deepcopy__", "__reduce__", "__reduce_ex__")
 
 
@@ -55,7 +56,15 @@ def play(env: gymnasium.Env, steps: int = 32) -> list[Any]:
     return outcomes
 
 
-def plain_attributes(env: gymnasium.Env) -> dict[str, Any]:
+def public_numbers(env: gymnasium.Env) -> dict[str, int | float]:
+    return {
+        name: value
+        for name, value in vars(env).items()
+        if isinstance(value, int | float) and abs(value) < _TIMESTAMP and not name.startswith("_")
+    }
+
+
+def _plain_attributes(env: gymnasium.Env) -> dict[str, Any]:
     kinds = bool | int | float | str | np.number | np.ndarray
     return {name: value for name, value in vars(env).items() if isinstance(value, kinds)}
 
@@ -63,7 +72,7 @@ def plain_attributes(env: gymnasium.Env) -> dict[str, Any]:
 def _first_difference(env: gymnasium.Env, twin: gymnasium.Env) -> str | None:
     """Edits can lie inside a simulator, so both play. That also brings them to the same state."""
     alike = data_equivalence(play(env), play(twin))
-    ours, theirs = plain_attributes(env), plain_attributes(twin)
+    ours, theirs = _plain_attributes(env), _plain_attributes(twin)
     for name, value in ours.items():
         if name not in theirs or not np.array_equal(value, theirs[name]):
             if not alike and isinstance(value, float | np.ndarray):

@@ -15,7 +15,7 @@ _LIMIT = "max_steps_in_episode"
 
 
 def check(adapter: Gymnax, given_params: Any) -> None:
-    if is_tracer(adapter) or adapter.snapshot.traced:
+    if is_tracer(adapter) or adapter.traced:
         return
     owner = next((kind for kind in type(adapter.params).__mro__ if _LIMIT in vars(kind)), None)
     chosen = isinstance(given_params, Mapping) and _LIMIT in given_params

@@ -34,6 +34,10 @@ class Environment(Protocol):
     def time_limit(self) -> Any:
         """The most steps in an episode, which may be traced, or None if that is not known."""
 
+    @property
+    def traced(self) -> bool:
+        """Whether the user's instance holds values of an outer `jax.jit` or `jax.vmap`."""
+
     def reset(self, key: Array, needed: ArrayLike = True) -> tuple[Any, Any]:
         """The first state and observation. Where they are not `needed`, any will do."""
 
@@ -60,6 +64,10 @@ class OnDevice:
     """What all environments that are pure JAX have in common."""
 
     on_host = False
+
+    @property
+    def traced(self) -> bool:
+        return self.snapshot.traced  # type: ignore[attr-defined]
 
     def session(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

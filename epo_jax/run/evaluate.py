@@ -43,7 +43,8 @@ def evaluate(
     def work() -> tuple[Progress, Array]:
         return _played(policy.replace(env=env), key, int(episodes), gene, max_episode_steps)
 
-    if is_tracer([policy, key, gene, jnp.zeros(())]):  # under jit even a new constant is traced
+    # Under jit even a new constant is traced.
+    if is_tracer([policy, key, gene, jnp.zeros(())]) or env.traced:
         return work()[0].returns
     with env.session():
         played, cap = interruptibly(work)

@@ -1,6 +1,5 @@
 """The loop on the host: chunks of generations, with logging and saving between them."""
 
-import functools
 import signal
 import time
 import warnings
@@ -8,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
@@ -93,8 +93,8 @@ class Loop:
         return self.state, _joined(self.chunks)
 
     def _advance(self, count: int) -> Table:
-        work = functools.partial(pool.advance, self.devices, self.plan, self.state, count)
-        state, table = interruptibly(lambda: work(CHUNK_ROWS))
+        arguments = self.devices, self.plan, self.state, count, CHUNK_ROWS
+        state, table = interruptibly(lambda: pool.advance(*arguments))
         chunk = {name: rows[:count].copy() for name, rows in jax.device_get(table).items()}
         chunk = with_steps(self.plan, chunk, self.chunks[-1]["steps"][-1] if self.chunks else 0)
         with self.signals.shielded():
@@ -123,6 +123,26 @@ class Loop:
                 self.chunks = [_joined(self.chunks)]
                 self.recording.save(self.state, self.chunks[0])
             self.saved_at = time.perf_counter()
+
+
+def run_mapped(devices: pool.Devices, plan: BasePlan, state: pool.State) -> tuple[pool.State, Any]:
+    """A whole run under a plain `jax.vmap`: in chunks too, so that Ctrl-C is heard between them."""
+    chunks, left, count = [], int(plan.generations), 1
+    while left:
+        began, count = time.perf_counter(), min(count, left)
+        state, table = pool.advance(devices, plan, state, count, CHUNK_ROWS)
+        jax.block_until_ready(state.generation)  # which all members share, so it is a plain array
+        quick = time.perf_counter() - began < _CHUNK_SECONDS
+        chunks.append(_first_rows(table, count))
+        left -= count
+        if quick:  # few sizes, since cutting out each is compiled
+            count = min(4 * count, CHUNK_ROWS)
+    return state, jax.tree.map(lambda *rows: jnp.concatenate(rows), *chunks)
+
+
+@jax.jit(static_argnums=1)
+def _first_rows(table: Any, count: int) -> Any:
+    return jax.tree.map(lambda rows: rows[:count], table)
 
 
 def with_steps(plan: BasePlan, rows: Any, before: Any, dtype: Any = np.int64) -> Any:

@@ -1,6 +1,7 @@
 """Metrics as a table: a row for each generation, and a column for each number."""
 
 import csv
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -38,7 +39,9 @@ def read_csv(path: Path) -> Table:
     with path.open(encoding="utf-8-sig", newline="") as file:
         rows = filter(None, csv.reader(file))
         header = next(rows, [])
-        whole = (row for row in rows if len(row) >= len(header) and row[-1])  # a run may be writing
+        # A run may be in the middle of writing the last.
+        pairs = itertools.pairwise(itertools.chain(rows, [[]]))
+        whole = (row for row, after in pairs if after or (len(row) >= len(header) and row[-1]))
         try:
             numbers = np.fromiter(whole, np.dtype((float, len(header))))
         except ValueError as error:

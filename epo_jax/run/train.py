@@ -16,6 +16,7 @@ from jax import Array
 
 from epo_jax.algorithms.common import AgentSettings, BasePlan
 from epo_jax.algorithms.starting import fitted
+from epo_jax.fingerprints import is_traced
 from epo_jax.ops.randomness import checked_key
 from epo_jax.policy import Policy
 from epo_jax.run import devices as pool
@@ -75,17 +76,20 @@ def train(
         raise ConfigError(
             f"checkpoint_seconds={checkpoint_seconds!r} must be 0 or more, such as 60."
         )
-    if is_tracer([config, key, init, jnp.zeros(())]):  # under jit even a new constant is traced
+    hosts, folder = Hosts(chosen), None if run_dir is None else Folder(run_dir)
+    # Under jit even a new constant is traced.
+    traced = is_tracer([config, key, init, jnp.zeros(())])
+    if folder and not traced:
+        stored = json.loads(hosts.from_first(lambda: json.dumps(folder.stored())))
+        config = identity.as_stored(config, stored) if stored else config
+    plan = plan_for(config, chosen)
+    if traced or plan.env.traced or any(map(is_traced, plan.code)):
         if callback is not None or run_dir is not None:
             raise ConfigError("Under jax.jit or jax.vmap, use callback=None and run_dir=None.")
-        return _traced(chosen, plan_for(config, chosen), key, init)
+        return _traced(chosen, plan, key, init)
 
-    hosts, folder = Hosts(chosen), None if run_dir is None else Folder(run_dir)
     grace = GRACE_SECONDS if hosts.count == 1 else None  # hosts can only stop together
     with stoppable(grace, from_users=bool(folder)) as signals, contextlib.ExitStack() as stack:
-        if folder and (stored := json.loads(hosts.from_first(lambda: json.dumps(folder.stored())))):
-            config = identity.as_stored(config, stored)
-        plan = plan_for(config, chosen)
         stack.enter_context(plan.env.session())
         arrays = recording = earlier = None
         if folder:
@@ -127,7 +131,10 @@ def _check_resumable(
 
 def _traced(devices: pool.Devices, plan: BasePlan, key: Array, init: Policy | None) -> Result:
     generations, state = int(plan.generations), pool.start(devices, plan, key, init)
-    state, metrics = pool.advance(devices, plan, state, generations, generations)
+    if is_tracer(jnp.zeros(())):
+        state, metrics = pool.advance(devices, plan, state, generations, generations)
+    else:
+        state, metrics = loop.run_mapped(devices, plan, state)
     plan.env.close(state.slots and state.slots.env_state, after=state.generation)
     fits = generations * (plan.steps_per_generation or math.inf) < 2**31
     metrics = loop.with_steps(plan, metrics, jnp.int32(0), np.int32 if fits else np.float32)

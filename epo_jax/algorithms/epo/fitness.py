@@ -58,7 +58,7 @@ def score(
     """Take in a window's finished episodes. Also returns whether a round has just closed."""
     config = plan.config
     returns, finished = reported(plan, window)
-    lengths = window.time[..., : finished.shape[-1]] + 1.0
+    lengths = window.time[..., : finished.shape[-1]].astype(jnp.float32) + 1
     total, steps, count = pooled_sum(
         (returns.sum(where=finished), lengths.sum(where=finished), finished.sum()), plan.axis
     )

@@ -83,7 +83,7 @@ def count_losses(plan: Plan, streak: Array, window: Window) -> tuple[Array, Arra
     A simulator that ends an episode when it blows up is given more tries than a silent one.
     """
     lost = window.lost > 0
-    weight = jnp.where(window.terminated, 1 / _OWN_ENDINGS, 1.0)
+    weight = jnp.where(window.terminated, 1 / _OWN_ENDINGS, 1.0).astype(jnp.float32)
     sound = window.finished | (window.time >= _LONG_EPISODE)
     count, added, worked = pooled_sum((lost.sum(), weight.sum(where=lost), sound.sum()), plan.axis)
     streak = jnp.where(worked > 0, 0.0, streak + added)
