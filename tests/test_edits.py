@@ -113,8 +113,10 @@ def test_resuming_compares_what_code_computes_and_not_its_name(tmp_path):
     assert "fitness computed" in refusal(config(fitness=lambda x: x.max(axis=1)), tmp_path)
     assert "max_steps_in_episode is 3 there, not 4" in refusal(config(Longer), tmp_path)
 
-    # After an upgrade programs differ anyway, and outputs decide.
+    # After an upgrade programs differ anyway, and outputs decide. So they must stay what they are.
     record = json.loads((tmp_path / "config.json").read_text())
+    sums = {name: sum(part["outputs"]) for name, part in record["code"].items()}
+    assert sums == pytest.approx({"env": 116.328, "fitness": 9.9293, "optimizer": 6.3466}, rel=1e-4)
     for part in record["code"].values():
         part |= {"tools": "older", "program": "other"}
     (tmp_path / "config.json").write_text(json.dumps(record))

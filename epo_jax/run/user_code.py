@@ -1,7 +1,8 @@
 """What a run's environment and its user's functions compute, for noticing when that changes.
 
 Each is known by its traced program, which shows any edit but also changes with the libraries,
-and by some of its outputs, which serve after an upgrade.
+and by some of its outputs, which serve after an upgrade. So the inputs that give those outputs are
+part of the folder's format.
 """
 
 import functools
