@@ -42,6 +42,11 @@ def from_arrays(arrays: Arrays, like: Any) -> Any:
     return jax.tree.map_with_path(find, like)
 
 
+def names(tree: Any) -> set[str]:
+    """Those that `to_arrays` would give, for a tree that need hold only shapes."""
+    return {_name(path) for path, _ in jax.tree.leaves_with_path(tree)}
+
+
 def under(arrays: Arrays, prefix: str) -> Arrays:
     return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
 

@@ -87,8 +87,7 @@ def stoppable(grace: float | None, from_users: bool) -> Iterator[Signals]:
         for number, handler in before.items():
             signal.signal(number, handler)
     if signals.caught:
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()
+        _flush()
         signal.raise_signal(signals.caught)
     if interrupted:  # the program's handler has returned, but there is no result to give
         raise KeyboardInterrupt if signals.caught == signal.SIGINT else SystemExit(143)
@@ -131,6 +130,10 @@ def _leave(work: Future[Any]) -> None:
 
 
 def leave_now(status: int) -> None:
+    _flush()
+    os._exit(status)
+
+
+def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
-    os._exit(status)

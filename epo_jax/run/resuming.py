@@ -10,7 +10,7 @@ import numpy as np
 from epo_jax.algorithms.common import BasePlan
 from epo_jax.envs import Environment
 from epo_jax.fingerprints import is_key
-from epo_jax.run.checkpoints import Arrays, from_arrays, to_arrays, under
+from epo_jax.run.checkpoints import Arrays, from_arrays, names, to_arrays, under
 from epo_jax.run.devices import State
 from epo_jax.run.hosts import Hosts
 from epo_jax.run.tables import Table
@@ -68,9 +68,8 @@ def resumed(hosts: Hosts, plan: BasePlan, fresh: State, arrays: Arrays) -> State
 
 def _episodes_fit(arrays: Arrays, like: State) -> bool:
     """Whether the stored episodes have the arrays that the environment's state has now."""
-    leaves = jax.tree.leaves_with_path({"slots": {"env_state": like.slots.env_state}})
-    names = {jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves}
-    return names == {name for name in arrays if name.startswith("slots/env_state")}
+    needed = names({"slots": {"env_state": like.slots.env_state}})
+    return needed == {name for name in arrays if name.startswith("slots/env_state")}
 
 
 def _placed(array: Any, like: Any) -> Any:
