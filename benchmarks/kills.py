@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import epo_jax
-from epo_jax.run.checkpoints import digest, generations, to_arrays
+from epo_jax.store.checkpoints import digest, generations, to_arrays
 
 SETTINGS = [
     "--actor.width=8", "--critic.width=8", "--num-envs=16", "--rollout-length=16",

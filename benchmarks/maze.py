@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 import epo_jax
-from epo_jax.episodes import USUAL_CAP, recorder
+from epo_jax.data.episodes import USUAL_CAP, recorder
 from epo_jax.run.evaluate import play_greedily
 from examples import maze
 

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import epo_jax
-from epo_jax.episodes import USUAL_CAP, play, recorder
+from epo_jax.data.episodes import USUAL_CAP, play, recorder
 
 STEPS = 20
 SKILLS = epo_jax.Config(

@@ -16,7 +16,8 @@ import psutil
 
 import epo_jax
 from benchmarks.kills import wait_until
-from epo_jax.run import folder, loop, resuming
+from epo_jax.run import loop, resuming
+from epo_jax.store import folder
 
 KEY = jax.random.key(0)
 COMMAND = [sys.executable, "-m", "epo_jax"]

@@ -1,22 +1,22 @@
 """Evolutionary Policy Optimization as pure JAX functions."""
 
 from epo_jax.addons import SPR, Augment, Curiosity, Diversity, ShrinkAndPerturb
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.epo.config import Config, GeneLearning, Master
 from epo_jax.algorithms.es.config import Episode, ESConfig
+from epo_jax.interop.exporting import export
+from epo_jax.interop.importing import import_torch
 from epo_jax.networks import Network
 from epo_jax.ops.genetics import Evolution, Firefly, PowerLaw
-from epo_jax.policy import Policy
 from epo_jax.presets import preset
 from epo_jax.run.building import build
 from epo_jax.run.evaluate import evaluate
-from epo_jax.run.exporting import export
-from epo_jax.run.importing import import_torch
 from epo_jax.run.loading import load
 from epo_jax.run.loop import NonFiniteError
-from epo_jax.run.plots import plot
-from epo_jax.run.rendering import render
 from epo_jax.run.train import Result, train
 from epo_jax.settings import ConfigError
+from epo_jax.viz.plots import plot
+from epo_jax.viz.rendering import render
 
 __all__ = [
     "SPR",

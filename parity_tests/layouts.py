@@ -1,6 +1,6 @@
 """The reference's add-on weights under our names."""
 
-from epo_jax.networks.from_torch import dense
+from epo_jax.interop.from_torch import dense
 
 
 def action_embedding(weights, name):

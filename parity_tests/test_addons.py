@@ -7,8 +7,8 @@ from evolutionary_policy_optimization import epo
 from torch.nn import functional
 
 from epo_jax import SPR, Diversity, Network
-from epo_jax.addons.hooks import Own
-from epo_jax.networks import from_torch
+from epo_jax.addons.protocol import AddOnState
+from epo_jax.interop import from_torch
 from epo_jax.ops.values import ValueRange
 from parity_tests.helpers import gradients, normal, policy_of, randomize, tensor, weights
 from parity_tests.layouts import discriminator_params, predictor_params
@@ -46,7 +46,7 @@ def test_discriminator_and_its_reward(env, sampled, gap, width, depth, agree):
     errors.mean().backward()
 
     def objective(params):
-        own = Own(params, 1)
+        own = AddOnState(params, 1)
         bonus = addon.read(own, None, policy, steps, None, None).bonus
         return addon.losses(own, policy, steps, None, None, None)["diversity_loss"], bonus
 
@@ -78,7 +78,7 @@ def test_spr(env, agree):
     }
 
     def objective(params, hidden):
-        return SPR().losses(Own(params, kept), policy, steps, None, hidden, None)["spr_loss"]
+        return SPR().losses(AddOnState(params, kept), policy, steps, None, hidden, None)["spr_loss"]
 
     params = predictor_params(weights(theirs))
     loss, grads = jax.jit(jax.value_and_grad(objective, (0, 1)))(params, hidden)

@@ -10,13 +10,13 @@ import torch
 from evolutionary_policy_optimization import epo
 
 from epo_jax import SPR, Config, Diversity, GeneLearning, Network
-from epo_jax.addons.hooks import Own
+from epo_jax.addons.protocol import AddOnState
 from epo_jax.addons.spr import followed
 from epo_jax.algorithms.epo import generation
 from epo_jax.algorithms.epo import state as states
 from epo_jax.algorithms.epo.learning import Learner, minibatch_indices
 from epo_jax.algorithms.epo.plan import make_plan
-from epo_jax.networks import from_torch
+from epo_jax.interop import from_torch
 from parity_tests.helpers import randomize, tensor, weights
 from parity_tests.layouts import discriminator_params, predictor_params
 
@@ -182,8 +182,8 @@ def test_learning_cycle(name, agree):
         state = states.init(plan, jax.random.key_data(key))
         policy = state.policy.replace(params=params, genes=genes)
         if addons:
-            spr = Own(addons["spr"], followed(addons["spr"], policy))
-            addons = {"diversity": Own(addons["diversity"], np.int32(0)), "spr": spr}
+            spr = AddOnState(addons["spr"], followed(addons["spr"], policy))
+            addons = {"diversity": AddOnState(addons["diversity"], np.int32(0)), "spr": spr}
         state = state.replace(policy=policy, learner=Learner.start(plan, policy, addons))
         # The very `step` that `train` runs, with a look at what it plays and how it deals that out.
         with (

@@ -8,7 +8,7 @@ from evolutionary_policy_optimization import epo, experimental
 
 from epo_jax import Evolution, Firefly, PowerLaw
 from epo_jax.ops import genetics, weight_space
-from epo_jax.ops.products import unit
+from epo_jax.ops.linalg import unit
 from epo_jax.ops.randomness import noise
 from parity_tests.helpers import normal, tensor
 

@@ -7,10 +7,10 @@ import torch
 from torch.nn import functional
 
 from epo_jax import Curiosity, Network
-from epo_jax.addons.hooks import Own
+from epo_jax.addons.protocol import AddOnState
+from epo_jax.data.rollout import open_slots
 from epo_jax.networks.encoders import Encoder, convolutions
-from epo_jax.networks.memory import Memory, Recall
-from epo_jax.rollout import open_slots
+from epo_jax.networks.memory import Memory, RecurrentInput
 from parity_tests.helpers import (
     as_tensors,
     gradients,
@@ -45,7 +45,7 @@ def test_recurrent_layers(kind, agree):
 
     def objective(params):
         layer = Memory(Network(width=7, memory=kind))
-        output, _ = layer.apply({"params": params}, hidden, Recall(start, previous, first))
+        output, _ = layer.apply({"params": params}, hidden, RecurrentInput(start, previous, first))
         return (output * mix).sum(), output
 
     grads, output = jax.jit(jax.grad(objective, has_aux=True))(ours(weights(cell)))
@@ -92,10 +92,10 @@ def test_curiosity(env, agree):
         own = jitter(jax.eval_shape(addon.start, key, policy, slots)[0])
 
         def objective(params, addon=addon, kept=own.kept):
-            loss = addon.losses(Own(params, kept), policy, steps, None, None, None)[
+            loss = addon.losses(AddOnState(params, kept), policy, steps, None, None, None)[
                 "curiosity_loss"
             ]
-            return loss, (loss, addon.surprise(Own(params, kept), policy, steps, key))
+            return loss, (loss, addon.surprise(AddOnState(params, kept), policy, steps, key))
 
         params = as_tensors(own.params)
         if method == "rnd":

@@ -8,7 +8,7 @@ import torch
 from epo_jax import GeneLearning, Master
 from epo_jax.algorithms.epo.learning import gradients
 from epo_jax.algorithms.epo.losses import loss
-from epo_jax.algorithms.epo.master import by_column, lend
+from epo_jax.algorithms.epo.master import by_column, relabel_for_master
 from epo_jax.algorithms.epo.targets import estimate
 from parity_tests.helpers import as_tensors, grads_of, jitter, policy_of, tensor, torch_dense
 from tests.helpers import random_batch, tiny
@@ -45,7 +45,7 @@ def test_loss_and_gradient(recenter, agree):
 
     @jax.jit
     def ours(made, key):
-        batch = lend(config, old, made.replace(value=None, advantage=None), key)
+        batch = relabel_for_master(config, old, made.replace(value=None, advantage=None), key)
         batch, _ = estimate(plan, by_column(config, old), batch)
         data = batch, batch.advantage, key
         return batch, loss(plan, new, {}, *data)[0], gradients(plan, new, {}, *data)[0]

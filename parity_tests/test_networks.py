@@ -6,7 +6,8 @@ import pytest
 from evolutionary_policy_optimization import epo
 
 from epo_jax import Network
-from epo_jax.networks import Actor, Critic, from_torch
+from epo_jax.interop import from_torch
+from epo_jax.networks import Actor, Critic
 from epo_jax.ops.values import ValueRange
 from parity_tests.helpers import gradients, normal, randomize, tensor, weights
 

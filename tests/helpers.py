@@ -6,7 +6,7 @@ import numpy as np
 import epo_jax
 from epo_jax import Config, Network
 from epo_jax.algorithms.epo.targets import Batch
-from epo_jax.rollout import Window
+from epo_jax.data.rollout import Trajectory
 
 SMALL = Network(width=16, depth=1)
 
@@ -52,7 +52,7 @@ def random_batch(policy, shape):
     size, discrete = policy.env.actions.size, policy.actor.head == "categorical"
     action = rng.integers(size, size=shape) if discrete else np.tanh(numbers(size) - 1)
     latent = numbers(policy.genes.shape[-1]) if policy.sampled_latents else None
-    steps = Window(
+    steps = Trajectory(
         observation=numbers(features), next_observation=numbers(features),
         action=action, latent=latent, log_prob=numbers() / 9 - 0.7,
         reward=numbers(), terminated=ended, truncated=np.zeros(shape, bool),

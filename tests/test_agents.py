@@ -11,8 +11,8 @@ from epo_jax import Augment, Config, ConfigError, Curiosity, Master, Network, bu
 from epo_jax.algorithms.epo.generation import memories
 from epo_jax.algorithms.epo.plan import make_plan
 from epo_jax.algorithms.epo.targets import Batch, estimate
+from epo_jax.data.rollout import collect
 from epo_jax.ops import images
-from epo_jax.rollout import collect
 from tests.helpers import assert_same_bits, tiny, train
 from tests.probes import Canvas, Probe
 

@@ -9,9 +9,10 @@ import pytest
 from PIL import Image
 
 import epo_jax
-from epo_jax import ESConfig, Evolution, Master, cli, flags
+from epo_jax import ESConfig, Evolution, Master, cli
 from epo_jax.algorithms import METHODS
-from epo_jax.run.stored_config import to_json
+from epo_jax.cli import commands, flags
+from epo_jax.store.stored_config import to_json
 
 ROOT = Path(__file__).parents[1]
 SMALL = ["--total-steps", "1e3", "--actor.width", "8", "--critic.width", "8", "--num-envs", "32"]
@@ -26,7 +27,7 @@ def config_of(monkeypatch):
 
     def parse(*arguments):
         with pytest.raises(StopIteration) as stopped:
-            cli._parse(["train", *map(str, arguments)])()
+            commands._parse(["train", *map(str, arguments)])()
         return stopped.value.value
 
     monkeypatch.setattr(epo_jax, "train", stop)
@@ -107,7 +108,7 @@ def test_errors_are_a_line_or_two(arguments, file, message, tmp_path, monkeypatc
 
 def test_every_setting_has_help_and_is_in_the_manual(capsys):
     with pytest.raises(SystemExit):
-        cli._parse(["train", "--help"])
+        commands._parse(["train", "--help"])
     shown, manual = capsys.readouterr().out, (ROOT / "docs" / "settings.md").read_text()
     assert "--evolution.power-law.exponent" in shown and "The discount." in shown
     for cls in METHODS:
@@ -125,7 +126,7 @@ def test_the_commands_work_on_several_seeds(tmp_path, monkeypatch, capsys):
         ["export", "_é $x$/seed-3"],
         ["envs"],
     ):
-        cli._parse(arguments)()
+        commands._parse(arguments)()
     printed = capsys.readouterr().out
     assert printed.count("seed-4: greedy return -") == 2 and "\nAcrobot-v1\n" in printed
     assert "_é $x$ (2 seeds)" in (tmp_path / "plot.svg").read_text()

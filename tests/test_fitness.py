@@ -6,7 +6,7 @@ from flax import struct
 from epo_jax import Evolution, build
 from epo_jax.algorithms.epo.fitness import Scores, after_selection, empty_round, score
 from epo_jax.algorithms.epo.plan import make_plan
-from epo_jax.rollout import collect, open_slots, start_keys
+from epo_jax.data.rollout import collect, open_slots, start_keys
 from tests.helpers import tiny
 from tests.probes import Timer
 

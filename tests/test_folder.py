@@ -17,9 +17,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import epo_jax
 from epo_jax import ConfigError, Evolution, NonFiniteError, load
-from epo_jax.run import checkpoints
-from epo_jax.run.checkpoints import generations
-from epo_jax.run.tables import read_csv
+from epo_jax.store import checkpoints
+from epo_jax.store.checkpoints import generations
+from epo_jax.store.tables import read_csv
 from tests.helpers import assert_finite, assert_same_bits, tiny, train
 from tests.probes import Faulty
 

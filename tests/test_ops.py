@@ -8,8 +8,8 @@ from epo_jax import Evolution
 from epo_jax.algorithms.epo.optimizers import scheduled
 from epo_jax.algorithms.epo.plan import make_plan
 from epo_jax.ops import distributions, genetics
+from epo_jax.ops.linalg import matmul
 from epo_jax.ops.policy_losses import POLICY_LOSSES, normalize_advantages
-from epo_jax.ops.products import matmul
 from epo_jax.ops.randomness import partitions
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.values import ValueRange

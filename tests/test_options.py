@@ -13,11 +13,11 @@ from benchmarks.skills import SKILLS, endpoints, told_apart
 from epo_jax import Diversity, Evolution, GeneLearning, Master, ShrinkAndPerturb, build
 from epo_jax.addons.diversity import look_back
 from epo_jax.algorithms.epo.losses import loss
-from epo_jax.algorithms.epo.master import by_column, lend
+from epo_jax.algorithms.epo.master import by_column, relabel_for_master
 from epo_jax.algorithms.epo.optimizers import adapted
 from epo_jax.algorithms.epo.plan import make_plan
 from epo_jax.algorithms.epo.targets import estimate
-from epo_jax.rollout import Window
+from epo_jax.data.rollout import Trajectory
 from tests.helpers import assert_same_bits, random_batch, tiny, train
 from tests.probes import Probe
 
@@ -67,8 +67,8 @@ def test_diversity_warms_up_restarts_and_stays_out_of_returns():
 
 def test_a_time_gap_reaches_into_the_last_window_and_never_across_an_end():
     time = np.array([5, 6, 0, 1, 2, 3, 4]).reshape(7, 1, 1)
-    blank = dict.fromkeys(field.name for field in dataclasses.fields(Window))
-    window = Window(**blank | {"time": time, "observation": np.arange(7.0).reshape(7, 1, 1, 1)})
+    blank = dict.fromkeys(field.name for field in dataclasses.fields(Trajectory))
+    window = Trajectory(**blank | {"time": time, "observation": np.arange(7.0).reshape(7, 1, 1, 1)})
     earlier, past = look_back(window, np.array([-3.0, -2, -1]).reshape(1, 1, 3, 1))
     assert earlier.ravel().tolist() == [-3, -2, 2, 2, 2, 2, 3]
     assert past.ravel().tolist() == [4, 5, 6]
@@ -144,7 +144,7 @@ def test_a_follower_that_equals_the_master_gives_the_on_policy_loss():
 
     @jax.jit
     def measure(plan, batch):
-        batch = lend(plan.config, policy, batch, KEY)
+        batch = relabel_for_master(plan.config, policy, batch, KEY)
         return loss(plan, later, {}, batch, batch.advantage, KEY)[0], batch.advantage.shape[-1]
 
     mastered = dataclasses.replace(plain, master=Master(entropy_weight=0))
@@ -161,7 +161,9 @@ def test_a_lent_steps_trace_is_cut_as_far_as_the_master_disagrees(trace):
 
     @jax.jit
     def measure(plan, batch):
-        batch = lend(plan.config, policy, batch.replace(value=None, advantage=None), KEY)
+        batch = relabel_for_master(
+            plan.config, policy, batch.replace(value=None, advantage=None), KEY
+        )
         mastered = by_column(plan.config, policy)
         last = mastered.values(batch.steps.next_observation[-1])[0]
         return estimate(plan, mastered, batch)[0], last

@@ -13,8 +13,8 @@ import pytest
 
 import epo_jax
 from benchmarks import kills
-from epo_jax.run.checkpoints import digest, generations, to_arrays
-from epo_jax.run.tables import read_csv
+from epo_jax.store.checkpoints import digest, generations, to_arrays
+from epo_jax.store.tables import read_csv
 
 ROOT = Path(__file__).parents[1]
 
@@ -25,7 +25,7 @@ def test_a_killed_run_ends_as_if_left_alone(tmp_path):
 
 SLOW = """
 import sys, time, gymnasium, jax, epo_jax
-from epo_jax.run.folder import filelock
+from epo_jax.store.folder import filelock
 from tests.helpers import tiny, train
 
 class Dawdler(gymnasium.Wrapper):
@@ -101,7 +101,7 @@ jax.distributed.initialize(
     address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
 )
 import epo_jax
-from epo_jax.run.checkpoints import digest, to_arrays
+from epo_jax.store.checkpoints import digest, to_arrays
 from tests.helpers import tiny
 
 def run(generations, **options):

@@ -19,7 +19,7 @@ import epo_jax
 from benchmarks.learning import report
 from benchmarks.learning.suites import SUITES
 from benchmarks.rescaled import Rescaled
-from epo_jax.run.stored_config import to_json
+from epo_jax.store.stored_config import to_json
 
 FIRST_SEED = 200
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import epo_jax
 from benchmarks.speed.workloads import CONFIGS
-from epo_jax.rollout import collect
+from epo_jax.data.rollout import collect
 
 
 def prepare(name: str, cpu_devices: int = 1, seeds: int = 1, devices: int | None = None):

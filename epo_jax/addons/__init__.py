@@ -3,8 +3,8 @@
 from epo_jax.addons.augment import Augment
 from epo_jax.addons.curiosity import Curiosity
 from epo_jax.addons.diversity import Diversity
-from epo_jax.addons.hooks import AddOn
 from epo_jax.addons.plasticity import ShrinkAndPerturb
+from epo_jax.addons.protocol import AddOn
 from epo_jax.addons.spr import SPR
 
 __all__ = ["SPR", "AddOn", "Augment", "Curiosity", "Diversity", "ShrinkAndPerturb"]

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from epo_jax.addons.hooks import AddOn
+from epo_jax.addons.protocol import AddOn
+from epo_jax.agents.policy import Policy
 from epo_jax.envs import Environment
 from epo_jax.ops import images
 from epo_jax.ops.randomness import noise
-from epo_jax.policy import Policy
 from epo_jax.settings import ConfigError, Count
 
 Kind = Literal[

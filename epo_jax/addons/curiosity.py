@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from epo_jax.addons.hooks import Learning, Own, Reading
+from epo_jax.addons.protocol import AddOnOutput, AddOnState, Learning
+from epo_jax.agents.policy import Policy
+from epo_jax.data.rollout import RolloutState, Trajectory
 from epo_jax.envs.spaces import Actions, Continuous, MultiDiscrete
 from epo_jax.networks.encoders import Encoder
 from epo_jax.networks.layers import MLP, new_params
-from epo_jax.ops.products import log_softmax
+from epo_jax.ops.linalg import log_softmax
 from epo_jax.ops.statistics import RunningMoments
-from epo_jax.policy import Policy
-from epo_jax.rollout import Slots, Window
 from epo_jax.settings import Count, Fraction, Members, NonNegative
 
 _GAIN = math.sqrt(6)  # keeps a deep random network's outputs as varied as its inputs
@@ -75,7 +75,7 @@ class Curiosity(Learning):
         models = self.models if self.method in ("micm", "disagreement") else 1
         return self.width * (features + self.width * (3 + 2 * models)), self.width * (2 + models)
 
-    def start(self, key: Array, policy: Policy, slots: Slots) -> tuple[Own, Any]:
+    def start(self, key: Array, policy: Policy, slots: RolloutState) -> tuple[AddOnState, Any]:
         network, x = self.network(policy), policy.normalize(slots.observation[0, 0])
         if self.method == "rnd":
             params = new_params(key, {"learnt": (network, x), "frozen": (network, x)})
@@ -84,19 +84,31 @@ class Curiosity(Learning):
             params = new_params(key, {"learnt": (network, x, action, x)})
         sums = jnp.zeros(slots.time.shape, jnp.float32)
         kept = {"frozen": params.get("frozen"), "moments": RunningMoments.guess(sums[..., None])}
-        return Own(params["learnt"], kept), sums
+        return AddOnState(params["learnt"], kept), sums
 
     def read(
-        self, own: Own, carried: Any, policy: Policy, window: Window, key: Array, axis: str | None
-    ) -> Reading:
+        self,
+        own: AddOnState,
+        carried: Any,
+        policy: Policy,
+        window: Trajectory,
+        key: Array,
+        axis: str | None,
+    ) -> AddOnOutput:
         surprise = self.surprise(own, policy, window, key)
         carried, sums = jax.lax.scan(lambda s, x: (self.discount * s + x,) * 2, carried, surprise)
         moments = own.kept["moments"].update(sums[..., None], axis)
         bonus = self.weight * surprise * jax.lax.rsqrt(moments.variance[0] + 1e-12)
-        return Reading(own._replace(kept=own.kept | {"moments": moments}), carried, bonus)
+        return AddOnOutput(own._replace(kept=own.kept | {"moments": moments}), carried, bonus)
 
     def losses(
-        self, own: Own, policy: Policy, steps: Window, notes: Any, hidden: Array, axis: str | None
+        self,
+        own: AddOnState,
+        policy: Policy,
+        steps: Trajectory,
+        notes: Any,
+        hidden: Array,
+        axis: str | None,
     ) -> dict[str, Array]:
         guesses, truth, guessed_action = self._predict(own, policy, steps)
         loss = jnp.square(guesses - truth).mean()
@@ -112,7 +124,7 @@ class Curiosity(Learning):
             return features
         return Dynamics(features, 1 if self.method == "icm" else self.models)
 
-    def surprise(self, own: Own, policy: Policy, steps: Window, key: Array) -> Array:
+    def surprise(self, own: AddOnState, policy: Policy, steps: Trajectory, key: Array) -> Array:
         """The bonus at each step, before any scaling."""
         guesses, truth, _ = self._predict(own, policy, steps)
         if self.method == "disagreement":
@@ -120,7 +132,7 @@ class Curiosity(Learning):
         member = jax.random.randint(key, (), 0, len(guesses)) if len(guesses) > 1 else 0
         return jnp.square(guesses[member] - truth).mean(axis=-1)
 
-    def _predict(self, own: Own, policy: Policy, steps: Window) -> Any:
+    def _predict(self, own: AddOnState, policy: Policy, steps: Trajectory) -> Any:
         """Guesses of some features, [models, ...], the true ones, and perhaps a guessed action."""
         network, after = self.network(policy), policy.normalize(steps.next_observation)
         if self.method == "rnd":

@@ -6,14 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from epo_jax.addons.hooks import Learning, Own, Reading
+from epo_jax.addons.discriminator import Discriminator
+from epo_jax.addons.protocol import AddOnOutput, AddOnState, Learning
+from epo_jax.agents.policy import Policy
+from epo_jax.data.rollout import RolloutState, Trajectory
 from epo_jax.envs import Environment
 from epo_jax.envs.spaces import Continuous
-from epo_jax.networks.discriminator import Discriminator
 from epo_jax.networks.layers import new_params
-from epo_jax.ops.products import log_softmax
-from epo_jax.policy import Policy
-from epo_jax.rollout import Slots, Window
+from epo_jax.ops.linalg import log_softmax
 from epo_jax.settings import ConfigError, Count, Layers, Natural, NonNegative
 
 
@@ -47,7 +47,7 @@ class Diversity(Learning):
         weights = self.width * (features + self.width * (3 + self.depth))
         return weights, self.width * self.depth + features * (1 + self.time_gap // 16)
 
-    def start(self, key: Array, policy: Policy, slots: Slots) -> tuple[Own, Any]:
+    def start(self, key: Array, policy: Policy, slots: RolloutState) -> tuple[AddOnState, Any]:
         states = [policy.normalize(slots.observation)] * (2 if self.time_gap else 1)
         actions = jnp.zeros((*slots.time.shape, policy.env.actions.size), jnp.float32)
         inputs = self.network(policy), states, actions if policy.sampled_latents else None
@@ -56,25 +56,37 @@ class Diversity(Learning):
             if self.time_gap > 1
             else None
         )
-        return Own(new_params(key, {"": inputs})[""], jnp.zeros((), jnp.int32)), past
+        return AddOnState(new_params(key, {"": inputs})[""], jnp.zeros((), jnp.int32)), past
 
     def read(
-        self, own: Own, carried: Any, policy: Policy, window: Window, key: Array, axis: str | None
-    ) -> Reading:
+        self,
+        own: AddOnState,
+        carried: Any,
+        policy: Policy,
+        window: Trajectory,
+        key: Array,
+        axis: str | None,
+    ) -> AddOnOutput:
         earlier = None
         if carried is not None:
             earlier, carried = look_back(window, carried)
         errors = self.errors(own.params, policy, window, earlier)
         rewards = -errors if policy.sampled_latents else math.log(policy.num_genes) - errors
         bonus = jnp.where(own.kept >= self.warm_up, self.weight * rewards, 0.0)
-        return Reading(own, carried, bonus, earlier)
+        return AddOnOutput(own, carried, bonus, earlier)
 
     def losses(
-        self, own: Own, policy: Policy, steps: Window, notes: Any, hidden: Array, axis: str | None
+        self,
+        own: AddOnState,
+        policy: Policy,
+        steps: Trajectory,
+        notes: Any,
+        hidden: Array,
+        axis: str | None,
     ) -> dict[str, Array]:
         return {"diversity_loss": self.errors(own.params, policy, steps, notes).mean()}
 
-    def finish(self, own: Own, policy: Policy) -> Own:
+    def finish(self, own: AddOnState, policy: Policy) -> AddOnState:
         return own._replace(kept=own.kept + 1)
 
     def network(self, policy: Policy) -> Discriminator:
@@ -83,7 +95,9 @@ class Diversity(Learning):
         discrete = not isinstance(policy.env.actions, Continuous)
         return Discriminator(outputs, self.width, self.depth, discrete)
 
-    def errors(self, params: Any, policy: Policy, steps: Window, earlier: Array | None) -> Array:
+    def errors(
+        self, params: Any, policy: Policy, steps: Trajectory, earlier: Array | None
+    ) -> Array:
         """The discriminator's loss at each step."""
         states = [steps.observation if earlier is None else earlier, steps.next_observation]
         states = list(map(policy.normalize, states[: 2 if self.time_gap else 1]))
@@ -94,7 +108,7 @@ class Diversity(Learning):
         return -jnp.diagonal(log_softmax(guesses), axis1=-2, axis2=-1)  # column g is gene g's
 
 
-def look_back(window: Window, past: Array) -> tuple[Array, Array]:
+def look_back(window: Trajectory, past: Array) -> tuple[Array, Array]:
     """For each step, the observation from n steps before, or its episode's first if that is later.
 
     `past`, [environments, genes, n, features], holds the last n observations before the window.

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from epo_jax.addons.hooks import AddOn
+from epo_jax.addons.protocol import AddOn
 from epo_jax.ops.weight_space import shrink_and_perturb
 from epo_jax.settings import Count, Fraction, NonNegative
 

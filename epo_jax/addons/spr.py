@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from epo_jax.addons.hooks import Learning, Own
+from epo_jax.addons.discriminator import ActionEmbedding
+from epo_jax.addons.protocol import AddOnState, Learning
+from epo_jax.agents.policy import Policy
+from epo_jax.data.rollout import RolloutState, Trajectory
 from epo_jax.envs.spaces import Continuous
-from epo_jax.networks.discriminator import ActionEmbedding
 from epo_jax.networks.layers import MLP, Dense, new_params
-from epo_jax.ops.pooling import pooled_mean
-from epo_jax.ops.products import matmul, unit
-from epo_jax.policy import Policy
-from epo_jax.rollout import Slots, Window
+from epo_jax.ops.collectives import pooled_mean
+from epo_jax.ops.linalg import matmul, unit
 from epo_jax.settings import Count, Fraction, NonNegative
 
 
@@ -48,14 +48,20 @@ class SPR(Learning):
     def footprint(self, features: int, width: int) -> tuple[int, int]:
         return width * (3 * width + self.action_size), self.action_size
 
-    def start(self, key: Array, policy: Policy, slots: Slots) -> tuple[Own, Any]:
+    def start(self, key: Array, policy: Policy, slots: RolloutState) -> tuple[AddOnState, Any]:
         sizes = policy.actor.network.width, policy.env.actions.size
         inputs = self.network(policy), *(jnp.zeros(size, jnp.float32) for size in sizes)
         params = new_params(key, {"": inputs})[""]
-        return Own(params, followed(params, policy)), None
+        return AddOnState(params, followed(params, policy)), None
 
     def losses(
-        self, own: Own, policy: Policy, steps: Window, notes: Any, hidden: Array, axis: str | None
+        self,
+        own: AddOnState,
+        policy: Policy,
+        steps: Trajectory,
+        notes: Any,
+        hidden: Array,
+        axis: str | None,
     ) -> dict[str, Array]:
         actions = policy.env.actions.encode(steps.action)
         predicted: Any = self.network(policy).apply({"params": own.params}, hidden, actions)
@@ -65,7 +71,7 @@ class SPR(Learning):
         share = jnp.maximum(pooled_mean(going.mean(dtype=jnp.float32), axis), 1e-9)
         return {"spr_loss": self.weight * jnp.where(going, errors, 0.0).mean() / share}
 
-    def finish(self, own: Own, policy: Policy) -> Own:
+    def finish(self, own: AddOnState, policy: Policy) -> AddOnState:
         current = followed(own.params, policy)
         return own._replace(kept=optax.incremental_update(current, own.kept, 1 - self.decay))
 
@@ -79,7 +85,7 @@ def followed(params: Any, policy: Policy) -> dict[str, Any]:
     return weights | ({"encoder": policy.params["encoder"]} if "actor" in policy.encoders else {})
 
 
-def _target(average: dict[str, Any], policy: Policy, steps: Window) -> Array:
+def _target(average: dict[str, Any], policy: Policy, steps: Trajectory) -> Array:
     actor = policy.params["actor"] | {"torso": average["torso"]}
     averaged = policy.given(steps.latent).replace(params=average | {"actor": actor})
     recalls = {}

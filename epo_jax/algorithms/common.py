@@ -75,7 +75,7 @@ class BasePlan(struct.PyTreeNode):
         return None
 
 
-def bare(config: AnyConfig, **resolved: Any) -> AnyConfig:
+def canonicalize(config: AnyConfig, **resolved: Any) -> AnyConfig:
     """The config with float32 leaves and no environment, so that equal runs compile once."""
     config = dataclasses.replace(config, env=None, env_kwargs=None, env_params=None, **resolved)
     return jax.tree_util.tree_map_with_path(_scalar, config)

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.common import AgentSettings, AnyConfig, BasePlan
 from epo_jax.envs import Environment
 from epo_jax.envs.spaces import Discrete, MultiDiscrete
 from epo_jax.networks import Actor, Network
 from epo_jax.networks.layers import new_params
-from epo_jax.networks.memory import Recall
+from epo_jax.networks.memory import RecurrentInput
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.values import ValueRange
-from epo_jax.policy import Policy
 from epo_jax.settings import ConfigError, is_tracer
 
 
@@ -54,7 +54,7 @@ def with_weights(
     return policy if start is None else _adopt(policy, start)
 
 
-def fitted(config: AnyConfig, start: Policy) -> AnyConfig:
+def infer_from_policy(config: AnyConfig, start: Policy) -> AnyConfig:
     """The config with the settings that `start`'s weights imply, where it left them at default."""
     if not isinstance(start, Policy):
         raise ConfigError(f"init={start!r} must be a policy, such as load(run_dir).policy.")
@@ -129,7 +129,9 @@ def _examples(policy: Policy) -> dict[str, tuple[Any, ...]]:
             examples[policy.encoders[role]] = encoder, x
             x = zeros(jax.eval_shape(encoder.init_with_output, jax.random.key(0), x)[0].shape[-1])
         if role in policy.memory_sizes:
-            recall = Recall(zeros(policy.memory_sizes[role]), zeros(policy.env.actions.size + 1))
+            recall = RecurrentInput(
+                zeros(policy.memory_sizes[role]), zeros(policy.env.actions.size + 1)
+            )
         examples[role] = module, x, policy.genes, recall
     return examples
 

@@ -1,6 +1,6 @@
 """Environments: one small protocol, and an adapter for each outside library."""
 
 from epo_jax.envs.config import EnvSettings
-from epo_jax.envs.protocol import Environment, Transition
+from epo_jax.envs.protocol import Environment, TimeStep
 
-__all__ = ["EnvSettings", "Environment", "Transition"]
+__all__ = ["EnvSettings", "Environment", "TimeStep"]

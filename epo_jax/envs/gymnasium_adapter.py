@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from epo_jax.envs import gymnasium_copies
 from epo_jax.envs.declared import actions_of, observations_of
 from epo_jax.envs.gymnasium_host import ClosedError, Host
-from epo_jax.envs.protocol import Transition
+from epo_jax.envs.protocol import TimeStep
 from epo_jax.envs.spaces import Actions, Observations
 from epo_jax.settings import ConfigError, is_tracer, suggest
 
@@ -37,9 +37,9 @@ class Gymnasium(struct.PyTreeNode):
         seed = jax.random.bits(key, dtype=jnp.uint32)
         return self._call(self.host.reset, _shapes(self.host.blank), seed, jnp.asarray(needed))
 
-    def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Transition]:
+    def step(self, key: Array, state: Any, action: Any) -> tuple[Any, TimeStep]:
         reward, flag = (jax.ShapeDtypeStruct((), dtype) for dtype in (np.float32, bool))
-        outcome = Transition(_shapes(self.host.blank), reward, flag, flag)
+        outcome = TimeStep(_shapes(self.host.blank), reward, flag, flag)
         return self._call(self.host.step, outcome, state, action)
 
     def current(self) -> "Gymnasium":

@@ -13,7 +13,7 @@ import gymnasium
 import jax
 import numpy as np
 
-from epo_jax.envs.protocol import Transition
+from epo_jax.envs.protocol import TimeStep
 from epo_jax.settings import ConfigError
 
 ENDED = -1
@@ -53,7 +53,7 @@ class Host:
 
     def step(self, ticket: np.ndarray, action: Any) -> tuple[Any, ...]:
         if ticket == ENDED:
-            return ENDED, Transition(self.blank, 0.0, True, False)
+            return ENDED, TimeStep(self.blank, 0.0, True, False)
         env = self.live.pop(int(ticket), None)
         if env is None:
             raise ClosedError(
@@ -69,8 +69,8 @@ class Host:
         if terminated or truncated:
             observation = copy.deepcopy(observation)  # another device may reset it at once
             self.idle.append(env)
-            return ENDED, Transition(observation, reward, terminated, truncated)
-        return self._keep(env), Transition(observation, reward, terminated, truncated)
+            return ENDED, TimeStep(observation, reward, terminated, truncated)
+        return self._keep(env), TimeStep(observation, reward, terminated, truncated)
 
     def typed(self, action: Any) -> Any:
         """An action, or a batch, in the NumPy types of the action space."""

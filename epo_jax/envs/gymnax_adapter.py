@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from epo_jax.envs.declared import actions_of, observations_of
 from epo_jax.envs.deferring import deferred
-from epo_jax.envs.protocol import OnDevice, Transition, one_step
+from epo_jax.envs.protocol import OnDevice, TimeStep, one_step
 from epo_jax.envs.spaces import Actions, Observations
 from epo_jax.fingerprints import Snapshot, fresh_copy
 from epo_jax.settings import ConfigError, suggest
@@ -64,7 +64,7 @@ class Gymnax(OnDevice, struct.PyTreeNode):
             state = Wrapped(state, _inexact(observation), jnp.array(True))
         return state, observation
 
-    def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Transition]:
+    def step(self, key: Array, state: Any, action: Any) -> tuple[Any, TimeStep]:
         env, params = self.env, self.params
         if has_own_step(env):
             state, (observation, reward, terminated, truncated) = self._own_step(key, state, action)
@@ -77,7 +77,7 @@ class Gymnax(OnDevice, struct.PyTreeNode):
             observation = info["final_observation"]
         if getattr(getattr(env, "step_env", None), "__module__", None) in _FINITE_HORIZON:
             terminated = jnp.logical_or(terminated, truncated)
-        return state, Transition(
+        return state, TimeStep(
             self._compact(observation),
             jnp.asarray(reward, jnp.float32).reshape(()),
             jnp.asarray(terminated, bool).reshape(()),
@@ -96,7 +96,7 @@ class Gymnax(OnDevice, struct.PyTreeNode):
 
         return self.replace(snapshot=Snapshot.of(instance, play, self))
 
-    def _own_step(self, key: Array, state: Wrapped, action: Any) -> tuple[Wrapped, Transition]:
+    def _own_step(self, key: Array, state: Wrapped, action: Any) -> tuple[Wrapped, TimeStep]:
         """The agent sees what `step` returns, but at an ending that is the next episode's start.
 
         gymnax's `final_observation` then serves if the wrapper keeps it in step. If not, it is in
@@ -113,7 +113,7 @@ class Gymnax(OnDevice, struct.PyTreeNode):
             faithful &= jnp.all(jnp.array(same))
         seen = jax.tree.map(lambda a, b: jnp.where(ended, a, b).astype(b.dtype), last, shown)
         state = Wrapped(inner, _inexact(seen), faithful)
-        return state, Transition(seen, reward, terminated, truncated)
+        return state, TimeStep(seen, reward, terminated, truncated)
 
     def _compact(self, observation: Any) -> Any:
         """Bytes for pictures that hold only 0 and 1: a quarter of the memory to fill and read."""

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from mujoco_playground import registry
 
-from epo_jax.envs.protocol import OnDevice, Transition, one_step
+from epo_jax.envs.protocol import OnDevice, TimeStep, one_step
 from epo_jax.envs.spaces import Continuous, Observations, Part
 from epo_jax.fingerprints import Snapshot
 from epo_jax.settings import ConfigError, suggest
@@ -33,7 +33,7 @@ class Playground(OnDevice, struct.PyTreeNode):
         state = self.env.reset(jax.random.key_data(key))
         return (state, jnp.zeros((), jnp.int32)), state.obs
 
-    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Transition]:
+    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, TimeStep]:
         """As in Playground's own wrapper, repeats add their rewards, and the last one can end."""
 
         def once(physics: Any, _: None = None) -> tuple[Any, Array]:
@@ -47,7 +47,7 @@ class Playground(OnDevice, struct.PyTreeNode):
         else:
             physics, rewards = jax.lax.scan(once, physics, length=self.action_repeat)
         truncated = time + 1 >= self.time_limit
-        return (physics, time + 1), Transition(
+        return (physics, time + 1), TimeStep(
             physics.obs, rewards.sum(), physics.done > 0, truncated
         )
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from epo_jax.envs.spaces import Actions, Observations
 
 
-class Transition(NamedTuple):
+class TimeStep(NamedTuple):
     observation: Any  # before any reset
     reward: Any
     terminated: Any
@@ -41,7 +41,7 @@ class Environment(Protocol):
     def reset(self, key: Array, needed: ArrayLike = True) -> tuple[Any, Any]:
         """The first state and observation. Where they are not `needed`, any will do."""
 
-    def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Transition]:
+    def step(self, key: Array, state: Any, action: Any) -> tuple[Any, TimeStep]:
         """The next state, after an action in the environment's own units."""
 
     def current(self) -> "Environment":

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from epo_jax.networks.layers import weights, zeros
-from epo_jax.ops.products import matmul
+from epo_jax.ops.linalg import matmul
 
 
 def convolutions(image: tuple[int, int, int]) -> list[tuple[int, int, int]]:

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from epo_jax.networks.config import Network
 from epo_jax.networks.layers import Dense
-from epo_jax.networks.memory import Memory, Recall
+from epo_jax.networks.memory import Memory, RecurrentInput
 from epo_jax.networks.torsos import Torso
 from epo_jax.ops import distributions
 
@@ -32,7 +32,7 @@ _DISTRIBUTIONS: dict[str, Any] = {
 _LOG_DEVIATIONS = math.log(1e-4), math.log(2.0)
 
 
-class Pass(NamedTuple):
+class NetworkOutput(NamedTuple):
     """All that one pass through a network gives."""
 
     output: Any
@@ -62,15 +62,19 @@ class Actor(nn.Module):
         self,
         observations: Array,
         genes: Array | None = None,
-        recall: Recall | None = None,
+        recall: RecurrentInput | None = None,
         temperature: ArrayLike = 1.0,
     ) -> distributions.Distribution:
         return self.run(observations, genes, recall, temperature).output
 
     @nn.compact
     def run(
-        self, observations: Array, genes: Array | None, recall: Recall | None, temperature: Any
-    ) -> Pass:
+        self,
+        observations: Array,
+        genes: Array | None,
+        recall: RecurrentInput | None,
+        temperature: Any,
+    ) -> NetworkOutput:
         shape = self._noise_shape() + (2,) * (self.head == "beta")
         outputs, hidden, states = _run(self.network, observations, genes, recall, shape)
         if self.head == "choices":
@@ -80,7 +84,7 @@ class Actor(nn.Module):
             each = outputs.shape[-2:] if self.own_noise else shape
             log_deviation = self.param("log_deviation", start, each)
             outputs = jnp.stack(jnp.broadcast_arrays(outputs, log_deviation), axis=-1)
-        return Pass(_DISTRIBUTIONS[self.head](outputs, temperature), hidden, states)
+        return NetworkOutput(_DISTRIBUTIONS[self.head](outputs, temperature), hidden, states)
 
     @nn.nowrap
     def noise(self, key: Array, count: int, batch: tuple[int, ...]) -> Array:
@@ -112,12 +116,14 @@ class Critic(nn.Module):
     bins: int
 
     def __call__(
-        self, observations: Array, genes: Array | None = None, recall: Recall | None = None
+        self, observations: Array, genes: Array | None = None, recall: RecurrentInput | None = None
     ) -> Array:
         return self.run(observations, genes, recall).output
 
     @nn.compact
-    def run(self, observations: Array, genes: Array | None, recall: Recall | None) -> Pass:
+    def run(
+        self, observations: Array, genes: Array | None, recall: RecurrentInput | None
+    ) -> NetworkOutput:
         return _run(self.network, observations, genes, recall, (self.bins,))
 
 
@@ -125,9 +131,9 @@ def _run(
     network: Network,
     observations: Array,
     genes: Array | None,
-    recall: Recall | None,
+    recall: RecurrentInput | None,
     shape: tuple[int, ...],
-) -> Pass:
+) -> NetworkOutput:
     x = hidden = Torso(network, name="torso")(observations, genes)
     states = None
     if network.memory:
@@ -137,4 +143,4 @@ def _run(
     residual = network.torso == "lime"
     # Small weights: the first policy is near uniform, and the first critic near constant.
     head = Dense(math.prod(shape), 0.02, not residual, residual, network.dtype, name="head")
-    return Pass(head(x).reshape(x.shape[:-1] + shape), hidden, states)
+    return NetworkOutput(head(x).reshape(x.shape[:-1] + shape), hidden, states)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
-from epo_jax.ops.products import matmul
+from epo_jax.ops.linalg import matmul
 
 zeros = nn.initializers.constant(0, jnp.float32)
 ones = nn.initializers.constant(1, jnp.float32)

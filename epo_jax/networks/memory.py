@@ -10,10 +10,10 @@ from jax import Array
 
 from epo_jax.networks.config import Network
 from epo_jax.networks.layers import Dense, weights, zeros
-from epo_jax.ops.products import matmul
+from epo_jax.ops.linalg import matmul
 
 
-class Recall(NamedTuple):
+class RecurrentInput(NamedTuple):
     """What a recurrent network reads besides its observations."""
 
     state: Array  # before the first step
@@ -31,7 +31,7 @@ class Memory(nn.Module):
     network: Network
 
     @nn.compact
-    def __call__(self, hidden: Array, recall: Recall) -> tuple[Array, Array]:
+    def __call__(self, hidden: Array, recall: RecurrentInput) -> tuple[Array, Array]:
         width, dtype = self.network.width, self.network.dtype
         cell, gates = (_gru, 3) if self.network.memory == "gru" else (_lstm, 4)
         # All steps' inputs in one product: only the state's is left in the loop.

@@ -10,7 +10,7 @@ from jax import Array
 from epo_jax.networks.conditioning import expressions
 from epo_jax.networks.config import Network
 from epo_jax.networks.layers import ACTIVATIONS, Dense, Expression
-from epo_jax.ops.products import log_softmax
+from epo_jax.ops.linalg import log_softmax
 
 
 class Torso(nn.Module):

@@ -10,7 +10,7 @@ from jax.lax import stop_gradient
 from jax.scipy.special import digamma, gammaln
 from jax.typing import ArrayLike
 
-from epo_jax.ops.products import log_softmax, row_sum
+from epo_jax.ops.linalg import log_softmax, row_sum
 from epo_jax.ops.randomness import noise
 
 _HALF_LOG_TAU = math.log(2 * math.pi) / 2

@@ -10,7 +10,7 @@ from jax import Array
 from jax.scipy.special import ndtr
 from jax.typing import ArrayLike
 
-from epo_jax.ops.products import norm
+from epo_jax.ops.linalg import norm
 from epo_jax.ops.randomness import noise
 from epo_jax.settings import STATIC, AboveOne, Count, Fraction, NonNegative, Settings
 
@@ -116,7 +116,7 @@ def comparable(fitness: Array) -> Array:
 
 
 def ranking(fitness: Array) -> Array:
-    """Slots from the least fit to the fittest. A fitness that is not finite ranks last.
+    """RolloutState from the least fit to the fittest. A fitness that is not finite ranks last.
 
     >>> ranking(jnp.array([2.0, jnp.nan, 1.0])).tolist()
     [1, 2, 0]

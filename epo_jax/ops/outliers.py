@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from epo_jax.ops.pooling import pooled_max, pooled_sum
+from epo_jax.ops.collectives import pooled_max, pooled_sum
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.values import ValueRange
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from epo_jax.ops.pooling import device_index
+from epo_jax.ops.collectives import device_index
 from epo_jax.settings import ConfigError
 
 

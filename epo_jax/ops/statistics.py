@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from epo_jax.ops.pooling import gathered, pooled_mean, pooled_sum
+from epo_jax.ops.collectives import gathered, pooled_mean, pooled_sum
 
 
 def moments(rows: Array, axis_name: str | None = None) -> tuple[Array, Array]:

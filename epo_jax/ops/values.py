@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from epo_jax.ops import hl_gauss
-from epo_jax.ops.pooling import pooled_max
+from epo_jax.ops.collectives import pooled_max
 
 
 class ValueRange(struct.PyTreeNode):

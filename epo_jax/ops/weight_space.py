@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from epo_jax.ops.genetics import parents, ranking
-from epo_jax.ops.products import unit
+from epo_jax.ops.linalg import unit
 from epo_jax.ops.randomness import noise
 
 Tree = TypeVar("Tree")

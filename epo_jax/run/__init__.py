@@ -1,1 +1,1 @@
-"""The host side: devices, the training loop, run folders, evaluation, pictures and export."""
+"""The host side: devices, the training loop, resuming and evaluation."""

@@ -11,9 +11,9 @@ from epo_jax.algorithms.common import AgentSettings, BasePlan, Metrics
 from epo_jax.ops.randomness import checked_key
 from epo_jax.run import devices as pool
 from epo_jax.run import loop, resuming
-from epo_jax.run.checkpoints import to_arrays
 from epo_jax.run.planning import check_kind, plan_for
 from epo_jax.settings import ConfigError, is_tracer
+from epo_jax.store.checkpoints import to_arrays
 
 
 class Algorithm(NamedTuple):

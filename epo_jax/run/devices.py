@@ -10,9 +10,9 @@ import numpy as np
 import psutil
 from jax import Array
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms import METHODS
 from epo_jax.algorithms.common import DEVICE_AXIS, BasePlan, Metrics
-from epo_jax.policy import Policy
 from epo_jax.run.hosts import Hosts
 from epo_jax.settings import ConfigError
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.common import check_memory
-from epo_jax.episodes import Progress, Watcher, default_cap, play
+from epo_jax.data.episodes import Progress, Watcher, default_cap, play
 from epo_jax.ops.randomness import checked_key
 from epo_jax.ops.statistics import all_finite
-from epo_jax.policy import Policy
 from epo_jax.run.devices import memory_each
 from epo_jax.run.interrupts import interruptibly
 from epo_jax.settings import is_tracer

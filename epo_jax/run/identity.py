@@ -8,12 +8,13 @@ from typing import Any
 import jax
 from jax import Array
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms import METHODS
 from epo_jax.algorithms.common import AgentSettings
-from epo_jax.policy import Policy
-from epo_jax.run import checkpoints, user_code
-from epo_jax.run.stored_config import differences, is_code, to_json
+from epo_jax.run import user_code
 from epo_jax.settings import Settings, group_of, hints
+from epo_jax.store import checkpoints
+from epo_jax.store.stored_config import differences, is_code, to_json
 
 Record = dict[str, Any]
 

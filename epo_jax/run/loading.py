@@ -8,13 +8,14 @@ import jax
 import numpy as np
 
 from epo_jax.algorithms import METHODS
-from epo_jax.run import checkpoints, identity, resuming
 from epo_jax.run import devices as pool
-from epo_jax.run.checkpoints import under
-from epo_jax.run.folder import CHECKPOINTS, local_path, read_record
-from epo_jax.run.stored_config import from_json, is_code, without_code
+from epo_jax.run import identity, resuming
 from epo_jax.run.train import Result
 from epo_jax.settings import ConfigError
+from epo_jax.store import checkpoints
+from epo_jax.store.checkpoints import under
+from epo_jax.store.folder import CHECKPOINTS, local_path, read_record
+from epo_jax.store.stored_config import from_json, is_code, without_code
 
 
 def load(run_dir: str | os.PathLike[str], env: Any = None) -> Result:

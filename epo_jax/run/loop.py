@@ -15,7 +15,7 @@ from epo_jax.algorithms.common import FAULTS, BasePlan
 from epo_jax.run import devices as pool
 from epo_jax.run.hosts import Hosts, preempted
 from epo_jax.run.interrupts import Signals, interruptibly
-from epo_jax.run.tables import Table
+from epo_jax.store.tables import Table
 
 Callback = Callable[[dict[str, Any]], bool | None]
 

@@ -10,11 +10,11 @@ import numpy as np
 from epo_jax.algorithms.common import BasePlan
 from epo_jax.envs import Environment
 from epo_jax.fingerprints import is_key
-from epo_jax.run.checkpoints import Arrays, from_arrays, names, to_arrays, under
 from epo_jax.run.devices import State
 from epo_jax.run.hosts import Hosts
-from epo_jax.run.tables import Table
 from epo_jax.settings import ConfigError
+from epo_jax.store.checkpoints import Arrays, from_arrays, names, to_arrays, under
+from epo_jax.store.tables import Table
 
 
 def snapshot(hosts: Hosts, state: State, metrics: Table) -> Arrays:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from epo_jax.envs.config import import_extra
-from epo_jax.run.tables import Table, columns
 from epo_jax.settings import ConfigError, suggest
+from epo_jax.store.tables import Table, columns
 
 Log = Callable[[int, dict[str, float]], None]
 

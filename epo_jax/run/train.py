@@ -14,20 +14,20 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.common import AgentSettings, BasePlan
-from epo_jax.algorithms.starting import fitted
+from epo_jax.algorithms.starting import infer_from_policy
 from epo_jax.fingerprints import is_traced
 from epo_jax.ops.randomness import checked_key
-from epo_jax.policy import Policy
 from epo_jax.run import devices as pool
 from epo_jax.run import identity, loop, resuming, tracking, user_code
-from epo_jax.run.checkpoints import under
-from epo_jax.run.folder import Folder, refusal
 from epo_jax.run.hosts import Hosts
 from epo_jax.run.interrupts import GRACE_SECONDS, interruptibly, stoppable
 from epo_jax.run.planning import check_kind, plan_for
-from epo_jax.run.tables import Table
 from epo_jax.settings import ConfigError, is_tracer
+from epo_jax.store.checkpoints import under
+from epo_jax.store.folder import Folder, refusal
+from epo_jax.store.tables import Table
 
 Metrics = dict[str, Any]
 
@@ -69,7 +69,7 @@ def train(
     """
     check_kind(config)
     if init is not None:
-        config = fitted(config, init)
+        config = infer_from_policy(config, init)
     chosen, key = pool.choose(devices), checked_key(key)
     tracking.check(track, run_dir)
     if not isinstance(checkpoint_seconds, numbers.Real) or not checkpoint_seconds >= 0:

@@ -20,11 +20,11 @@ import optax
 
 from epo_jax.algorithms import METHODS
 from epo_jax.algorithms.common import BasePlan, make_optimizer
+from epo_jax.data.rollout import where
 from epo_jax.envs import Environment
 from epo_jax.envs.protocol import one_step
 from epo_jax.fingerprints import digest
-from epo_jax.rollout import where
-from epo_jax.run.stored_config import differences, to_json
+from epo_jax.store.stored_config import differences, to_json
 
 Fingerprints = dict[str, dict[str, Any]]
 

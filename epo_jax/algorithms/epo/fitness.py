@@ -11,8 +11,8 @@ from flax import struct
 from jax import Array
 
 from epo_jax.algorithms.epo.plan import Plan
-from epo_jax.ops.pooling import gathered, pooled_sum
-from epo_jax.rollout import Slots, Window, start_keys
+from epo_jax.data.rollout import RolloutState, Trajectory, start_keys
+from epo_jax.ops.collectives import gathered, pooled_sum
 
 RECENT_ROUNDS = 3
 
@@ -46,15 +46,15 @@ def empty_round(shape: tuple[int, ...], episodes: int) -> dict[str, Array]:
     }
 
 
-def reported(plan: Plan, window: Window) -> tuple[Array, Array]:
+def reported(plan: Plan, window: Trajectory) -> tuple[Array, Array]:
     """The returns so far at each step, and which of them finish an episode that the run reports."""
     shown = slice(1 if plan.config.master else None)  # the master's score is the run's
     return window.episode_return[..., shown], window.finished[..., shown]
 
 
 def score(
-    plan: Plan, scores: Scores, slots: Slots, window: Window, key: Array
-) -> tuple[Scores, Slots, Array]:
+    plan: Plan, scores: Scores, slots: RolloutState, window: Trajectory, key: Array
+) -> tuple[Scores, RolloutState, Array]:
     """Take in a window's finished episodes. Also returns whether a round has just closed."""
     config = plan.config
     returns, finished = reported(plan, window)

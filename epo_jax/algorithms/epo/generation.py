@@ -4,20 +4,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.common import Metrics, fault
 from epo_jax.algorithms.epo import hooks, screening
 from epo_jax.algorithms.epo.fitness import Scores, after_selection, score
 from epo_jax.algorithms.epo.learning import learn, trainable
-from epo_jax.algorithms.epo.master import by_column, lend
+from epo_jax.algorithms.epo.master import by_column, relabel_for_master
 from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.algorithms.epo.record import challenge
 from epo_jax.algorithms.epo.state import State
 from epo_jax.algorithms.epo.targets import Batch, estimate
+from epo_jax.data.rollout import RolloutState, collect
 from epo_jax.ops.genetics import genetic_step, ranking
-from epo_jax.ops.products import unit
+from epo_jax.ops.linalg import unit
 from epo_jax.ops.randomness import split_keys
-from epo_jax.policy import Policy
-from epo_jax.rollout import Slots, collect
 
 
 def step(plan: Plan, state: State) -> tuple[State, Metrics]:
@@ -33,7 +33,7 @@ def step(plan: Plan, state: State) -> tuple[State, Metrics]:
     learner, batch = screening.screen(plan, state.policy.value_range, learner, batch)
     learner, slots, batch = hooks.read(plan, policy, learner, slots, batch, read_key)
     scores, slots, scored = score(plan, state.scores, slots, window, start_key)
-    batch = lend(config, policy, batch, lend_key)
+    batch = relabel_for_master(config, policy, batch, lend_key)
     batch, critic_memory = estimate(plan, by_column(config, learner.valuing(policy)), batch)
     policy, learner, losses = learn(plan, policy, learner, batch, learn_key, generation)
     policy = screening.observe(plan, policy, window)
@@ -66,7 +66,7 @@ def step(plan: Plan, state: State) -> tuple[State, Metrics]:
     }
 
 
-def memories(slots: Slots) -> dict[str, Array]:
+def memories(slots: RolloutState) -> dict[str, Array]:
     """The recurrent networks' states, with an axis of one for time."""
     states = {"actor": slots.memory, "critic": (slots.carried or {})["critic"]}
     return {role: state[None] for role, state in states.items() if state is not None}

@@ -5,17 +5,17 @@ import functools
 import jax
 from jax import Array
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.epo.learning import Learner
 from epo_jax.algorithms.epo.optimizers import optimizer
 from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.algorithms.epo.targets import Batch
-from epo_jax.policy import Policy
-from epo_jax.rollout import Slots
+from epo_jax.data.rollout import RolloutState
 
 
 def read(
-    plan: Plan, policy: Policy, learner: Learner, slots: Slots, batch: Batch, key: Array
-) -> tuple[Learner, Slots, Batch]:
+    plan: Plan, policy: Policy, learner: Learner, slots: RolloutState, batch: Batch, key: Array
+) -> tuple[Learner, RolloutState, Batch]:
     """Show each add-on the new window, and put their rewards and notes in the batch."""
     addons, carried, notes = {}, dict(slots.carried or {}), {}
     for index, (name, addon) in enumerate(plan.config.addons.items()):
@@ -32,7 +32,7 @@ def finish(
     plan: Plan,
     policy: Policy,
     learner: Learner,
-    slots: Slots,
+    slots: RolloutState,
     evolved: Array,
     generation: Array,
     key: Array,

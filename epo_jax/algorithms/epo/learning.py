@@ -8,21 +8,21 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from epo_jax.addons.hooks import Own
+from epo_jax.addons.protocol import AddOnState
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.common import Metrics
 from epo_jax.algorithms.epo.losses import loss, scaled_advantages
 from epo_jax.algorithms.epo.optimizers import adapted, moving_average, optimizer, scheduled
 from epo_jax.algorithms.epo.plan import Plan, is_recurrent
 from epo_jax.algorithms.epo.targets import Batch
 from epo_jax.networks.heads import bound_deviation
+from epo_jax.ops.collectives import pooled_mean
+from epo_jax.ops.linalg import unit
 from epo_jax.ops.outliers import RangeEvidence
-from epo_jax.ops.pooling import pooled_mean
-from epo_jax.ops.products import unit
 from epo_jax.ops.randomness import partitions
 from epo_jax.ops.values import ValueRange
-from epo_jax.policy import Policy
 
-Parts = dict[str, Any]
+ParamGroups = dict[str, Any]
 """Weights or their gradients, under the name of the part whose optimiser they belong to."""
 
 _FEWEST_ROWS = 8  # a smaller minibatch has no mean and deviation to speak of
@@ -31,24 +31,26 @@ _FEWEST_ROWS = 8  # a smaller minibatch has no mean and deviation to speak of
 class Weights(NamedTuple):
     """The networks, with the ranges that give the critics' outputs their meaning."""
 
-    params: Parts
+    params: ParamGroups
     value_range: ValueRange
-    average_critic: tuple[Parts, ValueRange] | None
+    average_critic: tuple[ParamGroups, ValueRange] | None
 
 
 class Learner(struct.PyTreeNode):
     """What learning remembers, besides the policy."""
 
-    optimizer_states: Parts
-    addons: dict[str, Own]
-    average_critic: tuple[Parts, ValueRange] | None  # weights mean nothing without their range
+    optimizer_states: ParamGroups
+    addons: dict[str, AddOnState]
+    average_critic: (
+        tuple[ParamGroups, ValueRange] | None
+    )
     updates: Array
     pace: Array  # the factor on all step sizes
     range_evidence: RangeEvidence
     trial: Weights | None  # learn from a large reward until it recurs. None for a fixed range
 
     @classmethod
-    def start(cls, plan: Plan, policy: Policy, addons: dict[str, Own]) -> "Learner":
+    def start(cls, plan: Plan, policy: Policy, addons: dict[str, AddOnState]) -> "Learner":
         parts = trainable(plan, policy, addons)
         states = {name: optimizer(plan.config, name).init(part) for name, part in parts.items()}
         average = None if plan.config.critic_ema is None else _critic_of(policy)
@@ -67,7 +69,7 @@ class Learner(struct.PyTreeNode):
         return policy.replace(params=policy.params | parts, value_range=value_range)
 
 
-def trainable(plan: Plan, policy: Policy, addons: dict[str, Own]) -> Parts:
+def trainable(plan: Plan, policy: Policy, addons: dict[str, AddOnState]) -> ParamGroups:
     config = plan.config
     frozen = policy.encoders.values() if config.freeze_encoder else ()
     parts = {name: part for name, part in policy.params.items() if name not in frozen}
@@ -76,8 +78,8 @@ def trainable(plan: Plan, policy: Policy, addons: dict[str, Own]) -> Parts:
 
 
 def with_parts(
-    policy: Policy, addons: dict[str, Own], parts: Parts
-) -> tuple[Policy, dict[str, Own]]:
+    policy: Policy, addons: dict[str, AddOnState], parts: ParamGroups
+) -> tuple[Policy, dict[str, AddOnState]]:
     """The inverse of `trainable`."""
     params = {name: parts.get(name, part) for name, part in policy.params.items()}
     addons = {name: own._replace(params=parts.get(name)) for name, own in addons.items()}
@@ -85,11 +87,11 @@ def with_parts(
 
 
 def gradients(
-    plan: Plan, policy: Policy, addons: dict[str, Own], *data: Any
-) -> tuple[Parts, Metrics]:
+    plan: Plan, policy: Policy, addons: dict[str, AddOnState], *data: Any
+) -> tuple[ParamGroups, Metrics]:
     """The gradient of `loss` and its metrics, over all devices' shares of a minibatch."""
 
-    def loss_of(parts: Parts) -> tuple[Array, Metrics]:
+    def loss_of(parts: ParamGroups) -> tuple[Array, Metrics]:
         return loss(plan, *with_parts(policy, addons, parts), *data)
 
     return pooled_mean(jax.grad(loss_of, has_aux=True)(trainable(plan, policy, addons)), plan.axis)
@@ -111,7 +113,7 @@ def learn(
     addons = learner.addons
 
     def update(
-        carry: tuple[Parts, Learner, Array], drawn: tuple[Array, ...]
+        carry: tuple[ParamGroups, Learner, Array], drawn: tuple[Array, ...]
     ) -> tuple[Any, Metrics]:
         parts, learner, kl = carry
         index, places, advantages = drawn
@@ -157,7 +159,9 @@ def learn(
     return policy, learner.replace(addons=addons), metrics
 
 
-def _descend(plan: Plan, parts: Parts, grads: Parts, learner: Learner) -> tuple[Parts, Learner]:
+def _descend(
+    plan: Plan, parts: ParamGroups, grads: ParamGroups, learner: Learner
+) -> tuple[ParamGroups, Learner]:
     parts, states = dict(parts), dict(learner.optimizer_states)
     for name, weights in parts.items():
         change, states[name] = optimizer(plan.config, name).update(
@@ -168,6 +172,6 @@ def _descend(plan: Plan, parts: Parts, grads: Parts, learner: Learner) -> tuple[
     return parts, learner.replace(optimizer_states=states)
 
 
-def _critic_of(policy: Policy) -> tuple[Parts, ValueRange]:
+def _critic_of(policy: Policy) -> tuple[ParamGroups, ValueRange]:
     names = ["critic", *([policy.encoders["critic"]] if "critic" in policy.encoders else [])]
     return {name: policy.params[name] for name in names}, policy.value_range

@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from epo_jax.addons.hooks import Own
+from epo_jax.addons.protocol import AddOnState
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.common import Metrics
 from epo_jax.algorithms.epo.master import by_column, column_weights
 from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.algorithms.epo.targets import Batch
 from epo_jax.ops.genetics import spread_loss
+from epo_jax.ops.linalg import unit
 from epo_jax.ops.policy_losses import POLICY_LOSSES, dual_clip, normalize_advantages
-from epo_jax.ops.products import unit
-from epo_jax.policy import Policy
 
 
 def scaled_advantages(plan: Plan, policy: Policy, advantages: Array) -> Array:
@@ -26,7 +26,7 @@ def scaled_advantages(plan: Plan, policy: Policy, advantages: Array) -> Array:
 def loss(
     plan: Plan,
     policy: Policy,
-    addons: dict[str, Own],
+    addons: dict[str, AddOnState],
     minibatch: Batch,
     advantages: Array,
     key: Array,

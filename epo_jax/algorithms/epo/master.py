@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.epo.config import Config
 from epo_jax.algorithms.epo.targets import Batch
 from epo_jax.ops.randomness import noise
-from epo_jax.policy import Policy
 
 
 def by_column(config: Config, policy: Policy) -> Policy:
@@ -22,7 +22,7 @@ def by_column(config: Config, policy: Policy) -> Policy:
     return policy.select(jnp.array([*range(config.num_genes), *[0] * config.master.followers]))
 
 
-def lend(config: Config, policy: Policy, batch: Batch, key: Array) -> Batch:
+def relabel_for_master(config: Config, policy: Policy, batch: Batch, key: Array) -> Batch:
     """Add the steps of followers that are drawn uniformly.
 
     With μ = π_master,old / π_follower,old, clipping π / π_follower,old to μ(1 ± ε) is the same as

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from epo_jax.algorithms.common import BasePlan, bare, check_fit, check_memory, weights_of
+from epo_jax.algorithms.common import BasePlan, canonicalize, check_fit, check_memory, weights_of
 from epo_jax.algorithms.epo.config import Config
 from epo_jax.settings import ConfigError
 
@@ -41,7 +41,7 @@ def make_plan(config: Config, devices: int, memory: int) -> Plan:
         usual: Any = "film" if network.torso == "lime" and not config.sampled_latents else "add"
         networks[role] = dataclasses.replace(network, conditioning=network.conditioning or usual)
     # Without the sizes a longer run, or another spelling of them, compiles nothing.
-    resolved = bare(config, total_steps=1, num_envs=None, minibatches=None, **networks)
+    resolved = canonicalize(config, total_steps=1, num_envs=None, minibatches=None, **networks)
     plan = Plan(resolved, env, np.int32(0), devices, envs, minibatches)  # type: ignore[arg-type]
     _check_memory(plan, memory)
     _check_functions(plan)

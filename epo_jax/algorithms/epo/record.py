@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.epo.fitness import reported
 from epo_jax.algorithms.epo.plan import Plan
-from epo_jax.ops.pooling import pooled_sum
+from epo_jax.data.rollout import Trajectory
+from epo_jax.ops.collectives import pooled_sum
 from epo_jax.ops.statistics import RunningMoments
-from epo_jax.policy import Policy
-from epo_jax.rollout import Window
 
 _BLOCK = 16  # episodes from different starts
 _ERRORS = 3.0  # one outlier moves a mean by one standard error, so it can set no record
@@ -38,7 +38,7 @@ class Record(struct.PyTreeNode):
         return jax.lax.cond(self.stands, lambda: self.policy, lambda: latest)
 
 
-def challenge(plan: Plan, record: Record, policy: Policy, window: Window) -> Record:
+def challenge(plan: Plan, record: Record, policy: Policy, window: Trajectory) -> Record:
     """Take in the episodes that `policy` has just finished."""
     config = plan.config
     returns, finished = reported(plan, window)

@@ -3,15 +3,15 @@
 import jax.numpy as jnp
 from jax import Array
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.epo.learning import Learner, Weights
 from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.algorithms.epo.state import State
 from epo_jax.algorithms.epo.targets import Batch
+from epo_jax.data.rollout import Trajectory, where
+from epo_jax.ops.collectives import pooled_max, pooled_sum
 from epo_jax.ops.outliers import narrow_if_idle, observation_reach, screen_rewards
-from epo_jax.ops.pooling import pooled_max, pooled_sum
 from epo_jax.ops.values import ValueRange
-from epo_jax.policy import Policy
-from epo_jax.rollout import Window, where
 
 _FEWEST_LOSSES = 16  # in a row, before a run with few environments gives up
 _OWN_ENDINGS = 8  # so many episodes that the environment itself ended count as one such loss
@@ -62,7 +62,7 @@ def _with(policy: Policy, learner: Learner, weights: Weights) -> tuple[Policy, L
     return policy, learner.replace(average_critic=weights.average_critic)
 
 
-def observe(plan: Plan, policy: Policy, window: Window) -> Policy:
+def observe(plan: Plan, policy: Policy, window: Trajectory) -> Policy:
     """Update the observation statistics: after learning, which must see what acting saw."""
     moments, seen = policy.observation_moments, window.observation
     if moments is None:
@@ -77,7 +77,7 @@ def observe(plan: Plan, policy: Policy, window: Window) -> Policy:
     return policy.replace(observation_moments=moments.update(seen, plan.axis, reach))
 
 
-def count_losses(plan: Plan, streak: Array, window: Window) -> tuple[Array, Array, Array]:
+def count_losses(plan: Plan, streak: Array, window: Trajectory) -> tuple[Array, Array, Array]:
     """The episodes lost to a NaN or an infinity, their streak, and a fault if all are being lost.
 
     A simulator that ends an episode when it blows up is given more tries than a silent one.

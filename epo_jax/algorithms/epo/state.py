@@ -7,17 +7,17 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.epo.fitness import Scores, empty_round
 from epo_jax.algorithms.epo.learning import Learner
 from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.algorithms.epo.record import Record
 from epo_jax.algorithms.starting import blank_policy, with_weights
+from epo_jax.data.rollout import RolloutState, open_slots, start_keys, with_memory
 from epo_jax.networks import Critic
-from epo_jax.ops.products import unit
+from epo_jax.ops.linalg import unit
 from epo_jax.ops.randomness import noise, split_keys
 from epo_jax.ops.values import ValueRange
-from epo_jax.policy import Policy
-from epo_jax.rollout import Slots, open_slots, start_keys, with_memory
 
 
 class State(struct.PyTreeNode):
@@ -31,7 +31,7 @@ class State(struct.PyTreeNode):
     loss_streak: Array  # episodes lost to a NaN since one last came through
     learner: Learner
     scores: Scores
-    slots: Slots
+    slots: RolloutState
 
     @property
     def best_return(self) -> Array:

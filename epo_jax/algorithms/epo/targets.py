@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from epo_jax.agents.policy import Policy, feedback
 from epo_jax.algorithms.epo.plan import Plan, largest_divisor
-from epo_jax.networks.memory import Recall
+from epo_jax.data.rollout import Trajectory
+from epo_jax.networks.memory import RecurrentInput
 from epo_jax.ops.advantages import gae
-from epo_jax.policy import Policy, feedback
-from epo_jax.rollout import Window
 
 
 class Batch(struct.PyTreeNode):
@@ -20,7 +20,7 @@ class Batch(struct.PyTreeNode):
     In a minibatch without recurrence they are [samples, columns].
     """
 
-    steps: Window
+    steps: Trajectory
     memory: dict[str, Array]  # each recurrent network's state at the start, with 1 for time
     reward: Array | None = None  # what is learnt from, where that is not the environment's own
     trusted: Array | None = None  # which steps' targets may widen the value range
@@ -37,7 +37,7 @@ class Batch(struct.PyTreeNode):
     def target(self) -> Array:
         return self.value + self.advantage
 
-    def recalls(self) -> dict[str, Recall]:
+    def recalls(self) -> dict[str, RecurrentInput]:
         return {role: self.steps.recall(state[0]) for role, state in self.memory.items()}
 
 
@@ -85,7 +85,7 @@ def _rows(x: Array, start: Array, count: int) -> Array:
 
 
 def _fill_in(
-    policy: Policy, values: Array, unknown: Array, steps: Window, states: Array | None
+    policy: Policy, values: Array, unknown: Array, steps: Trajectory, states: Array | None
 ) -> Array:
     """Value the unknown steps, one of each slot at a time. Most windows have one or two."""
     length, *shape = values.shape
@@ -102,7 +102,7 @@ def _fill_in(
         step, recall = jax.tree.map(take, steps), None
         if states is not None:
             previous = feedback(policy.env.actions.encode(step.action), step.reward)
-            recall = Recall(take(states), previous)
+            recall = RecurrentInput(take(states), previous)
         found, _ = policy.given(step.latent).values(step.next_observation, recall)
         chosen = unknown & (jnp.arange(length)[:, None, None] == earliest)
         return jnp.where(chosen, found, values), unknown & ~chosen

@@ -9,16 +9,16 @@ from flax import struct
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.common import Metrics, fault, make_optimizer
 from epo_jax.algorithms.es.plan import Plan
 from epo_jax.algorithms.es.scoring import Outcome, play_members
 from epo_jax.algorithms.starting import blank_policy, with_weights
+from epo_jax.ops.collectives import device_index, gathered, pooled_sum
 from epo_jax.ops.outliers import observation_reach
-from epo_jax.ops.pooling import device_index, gathered, pooled_sum
 from epo_jax.ops.randomness import noise
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.strategies import adapt_weight, novelty, pair_weights, tested_return
-from epo_jax.policy import Policy
 
 _REWARD_WEIGHTS = {"es": 1.0, "ns": 0.0, "nsr": 0.5, "nsra": 1.0}
 

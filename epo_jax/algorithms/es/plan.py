@@ -10,12 +10,12 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from epo_jax.algorithms.common import BasePlan, bare, check_fit, check_memory, weights_of
+from epo_jax.algorithms.common import BasePlan, canonicalize, check_fit, check_memory, weights_of
 from epo_jax.algorithms.es.config import Episode, ESConfig
 from epo_jax.algorithms.es.scoring import play_members
 from epo_jax.algorithms.starting import blank_policy, with_weights
+from epo_jax.data.episodes import HIGHEST_CAP, USUAL_CAP, default_cap
 from epo_jax.envs import Environment
-from epo_jax.episodes import HIGHEST_CAP, USUAL_CAP, default_cap
 from epo_jax.settings import ConfigError, is_tracer
 
 _SLICE_BYTES = 2**28
@@ -39,7 +39,7 @@ def make_plan(config: ESConfig, devices: int, memory: int) -> Plan:
     limit = _recorded_steps(config, env) if config.behavior else None
     check_memory(_bytes_by_setting(config, env, limit or 0), memory)
     generations = np.int32(min(config.generations, np.iinfo(np.int32).max))
-    resolved = bare(config, generations=1, max_episode_steps=None)
+    resolved = canonicalize(config, generations=1, max_episode_steps=None)
     plan = Plan(resolved, env, generations, 1, jnp.int32(cap), limit)  # type: ignore[arg-type]
 
     def trial() -> tuple:

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.es.config import Episode
-from epo_jax.episodes import Act, Games, Step, Watcher, advance, begin, recorder
-from epo_jax.policy import Policy
-from epo_jax.rollout import merge_axes, split_axis
+from epo_jax.data.episodes import Act, Games, Step, Watcher, advance, begin, recorder
+from epo_jax.data.rollout import merge_axes, split_axis
 
 _TURN = 50  # steps: enough to repay fetching a member's weights
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from epo_jax.networks.layers import Dense, silu, zeros
-from epo_jax.ops.products import log_softmax
+from epo_jax.ops.linalg import log_softmax
 
 _RANK = 16
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from epo_jax.run.folder import METRICS
-from epo_jax.run.tables import Table, read_csv
+from epo_jax.store.folder import METRICS
+from epo_jax.store.tables import Table, read_csv
 
 _PANELS = (
     "episode_return",

@@ -16,12 +16,12 @@ import tyro
 from tyro.conf import Positional
 
 import epo_jax
-from epo_jax import flags
+from epo_jax.cli import flags
 from epo_jax.envs.config import adapter
 from epo_jax.presets import Recipe
 from epo_jax.run.interrupts import leave_now
-from epo_jax.run.stored_config import from_json, read_json
 from epo_jax.settings import ConfigError, suggest
+from epo_jax.store.stored_config import from_json, read_json
 
 Flags: Any = flags.flags_class()
 

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 from PIL import Image
 
-from epo_jax.episodes import HIGHEST_CAP, recorder
-from epo_jax.policy import Policy
-from epo_jax.run import drawings
+from epo_jax.agents.policy import Policy
+from epo_jax.data.episodes import HIGHEST_CAP, recorder
 from epo_jax.run.evaluate import check_count, play_greedily
 from epo_jax.run.interrupts import interruptibly
+from epo_jax.viz import drawings
 
 
 def render(

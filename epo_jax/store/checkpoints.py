@@ -17,7 +17,7 @@ from flax import serialization
 from zstandard import ZstdError
 
 from epo_jax.fingerprints import is_key, raw
-from epo_jax.run import format_1
+from epo_jax.store import format_1
 
 Arrays = dict[str, np.ndarray]
 

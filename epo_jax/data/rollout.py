@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from epo_jax.agents.policy import Policy, feedback
 from epo_jax.envs import Environment
-from epo_jax.networks.memory import Recall
-from epo_jax.ops.products import row_sum
+from epo_jax.networks.memory import RecurrentInput
+from epo_jax.ops.linalg import row_sum
 from epo_jax.ops.randomness import noise
-from epo_jax.policy import Policy, feedback
 
 
 class Start(NamedTuple):
@@ -23,7 +23,7 @@ class Start(NamedTuple):
     episode_return: Array  # 0, or NaN if the observation was not finite, which loses the episode
 
 
-class Slots(struct.PyTreeNode):
+class RolloutState(struct.PyTreeNode):
     """The running environments. Every array starts with the axes [environments, genes]."""
 
     env_state: Any
@@ -38,7 +38,7 @@ class Slots(struct.PyTreeNode):
     carried: dict[str, Any] | None = None  # what others keep for each slot between windows
 
 
-class Window(struct.PyTreeNode):
+class Trajectory(struct.PyTreeNode):
     """A stretch of play. Every array starts with the axes [time, environments, genes]."""
 
     observation: Array
@@ -64,10 +64,10 @@ class Window(struct.PyTreeNode):
         """Where an episode ends with a return that counts."""
         return self.ended & (self.lost == 0)
 
-    def recall(self, state: Array) -> Recall:
+    def recall(self, state: Array) -> RecurrentInput:
         """What replays this window through a recurrent layer that began it in `state`."""
         assert self.previous is not None
-        return Recall(state, self.previous, self.time == 0)
+        return RecurrentInput(state, self.previous, self.time == 0)
 
 
 def start_keys(key: Array, shape: tuple[int, ...], same_starts: bool) -> Array:
@@ -77,16 +77,16 @@ def start_keys(key: Array, shape: tuple[int, ...], same_starts: bool) -> Array:
     return jnp.broadcast_to(keys.reshape(envs, -1, keys.shape[-1]), (envs, genes, keys.shape[-1]))
 
 
-def open_slots(env: Environment, start_key: Array, latent_size: int = 0) -> Slots:
-    """Slots at the start of their first episode."""
+def open_slots(env: Environment, start_key: Array, latent_size: int = 0) -> RolloutState:
+    """RolloutState at the start of their first episode."""
     keys = merge_axes(start_key)
     zeros = jnp.zeros(len(keys), jnp.int32)
     start = _reset(env, keys, zeros, zeros == 0, latent_size)
-    slots = Slots(**start._asdict(), start_key=keys, episode=zeros, time=zeros)
+    slots = RolloutState(**start._asdict(), start_key=keys, episode=zeros, time=zeros)
     return split_axis(slots, start_key.shape[:2])
 
 
-def with_memory(slots: Slots, policy: Policy) -> Slots:
+def with_memory(slots: RolloutState, policy: Policy) -> RolloutState:
     """New slots, with the blank memories that `policy` needs."""
 
     def blank(size: int | None) -> Array | None:
@@ -100,14 +100,18 @@ def with_memory(slots: Slots, policy: Policy) -> Slots:
     )
 
 
-def collect(policy: Policy, slots: Slots, key: Array, length: int) -> tuple[Slots, Window]:
+def collect(
+    policy: Policy, slots: RolloutState, key: Array, length: int
+) -> tuple[RolloutState, Trajectory]:
     """Play `length` steps in every slot, each gene in its own column."""
     env, shape, carried = policy.env, slots.time.shape, slots.carried
 
-    def step(carry: tuple[Slots, Start, Array], drawn: tuple[Array, Array]) -> tuple[Any, Window]:
+    def step(
+        carry: tuple[RolloutState, Start, Array], drawn: tuple[Array, Array]
+    ) -> tuple[Any, Trajectory]:
         slots, spare, used = carry
         now = split_axis(slots, shape)
-        recall = None if now.memory is None else Recall(now.memory, now.previous)
+        recall = None if now.memory is None else RecurrentInput(now.memory, now.previous)
         acted = policy.given(now.latent).sample(now.observation, drawn[0], recall)
         actions, log_probs, memory = merge_axes(acted)
         env_state, outcome = jax.vmap(env.step)(
@@ -115,7 +119,7 @@ def collect(policy: Policy, slots: Slots, key: Array, length: int) -> tuple[Slot
         )
         seen = env.observations.features(outcome.observation)
         episode_return = slots.episode_return + outcome.reward
-        row = Window(
+        row = Trajectory(
             observation=slots.observation,
             action=actions,
             log_prob=log_probs,
@@ -164,7 +168,7 @@ def is_finite(features: Array) -> Array:
     return row_sum(features * 0) == 0  # x·0 is 0 unless x is infinite or NaN
 
 
-def _made_finite(window: Window) -> Window:
+def _made_finite(window: Trajectory) -> Trajectory:
     """Mark the steps that lose their episode, and put harmless numbers in their place."""
     bad_start = jnp.isnan(window.episode_return) & jnp.isfinite(window.reward)
     bad_observation = bad_start | ~is_finite(window.next_observation)
@@ -190,7 +194,7 @@ def where(mask: Array, chosen: Any, other: Any) -> Any:
 
 
 def _restock(
-    env: Environment, slots: Slots, spare: Start, used: Array, ended: Array
+    env: Environment, slots: RolloutState, spare: Start, used: Array, ended: Array
 ) -> tuple[Start, Array]:
     """Make sure that every slot that has `ended` has its next start at hand, not a `used` one."""
     latent_size = 0 if slots.latent is None else slots.latent.shape[-1]

@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.epo.config import Config
 from epo_jax.algorithms.starting import blank_policy
 from epo_jax.envs import Environment
 from epo_jax.envs.config import import_extra
 from epo_jax.envs.spaces import Continuous, Discrete
-from epo_jax.networks import Critic, from_torch
-from epo_jax.ops.products import unit
+from epo_jax.interop import from_torch
+from epo_jax.networks import Critic
+from epo_jax.ops.linalg import unit
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.values import ValueRange
-from epo_jax.policy import Policy
 from epo_jax.settings import ConfigError
 
 

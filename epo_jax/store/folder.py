@@ -11,11 +11,12 @@ from pathlib import Path
 
 import filelock
 
-from epo_jax.run import checkpoints, identity, tables
-from epo_jax.run.checkpoints import Arrays
+from epo_jax.run import identity
 from epo_jax.run.identity import Record
-from epo_jax.run.stored_config import read_json
 from epo_jax.settings import ConfigError
+from epo_jax.store import checkpoints, tables
+from epo_jax.store.checkpoints import Arrays
+from epo_jax.store.stored_config import read_json
 
 FORMAT = 2
 CONFIG, METRICS, CHECKPOINTS = "config.json", "metrics.csv", "checkpoints"

@@ -11,8 +11,8 @@ from jax import Array
 from epo_jax.envs import Environment
 from epo_jax.networks import Actor, Critic
 from epo_jax.networks.encoders import Encoder
-from epo_jax.networks.heads import Pass
-from epo_jax.networks.memory import Recall, state_size
+from epo_jax.networks.heads import NetworkOutput
+from epo_jax.networks.memory import RecurrentInput, state_size
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.values import ValueRange
 from epo_jax.settings import is_tracer
@@ -119,8 +119,11 @@ class Policy(struct.PyTreeNode):
         return Encoder(image, self.networks[role].network.dtype)
 
     def run(
-        self, features: Array, recalls: dict[str, Recall] | None = None, only: str | None = None
-    ) -> dict[str, Pass]:
+        self,
+        features: Array,
+        recalls: dict[str, RecurrentInput] | None = None,
+        only: str | None = None,
+    ) -> dict[str, NetworkOutput]:
         """A pass through both networks, or `only` one. A shared encoder runs once."""
         inputs: dict[str | None, Array] = {None: self.normalize(features)}
         # Temperature 0 acts greedily, and has no density: its actions are scored at 1.
@@ -139,7 +142,9 @@ class Policy(struct.PyTreeNode):
     def noise(self, key: Array, count: int, batch: tuple[int, ...]) -> Array:
         return self.actor.noise(key, count, batch)
 
-    def sample(self, features: Array, noise: Array, recall: Recall | None) -> tuple[Array, ...]:
+    def sample(
+        self, features: Array, noise: Array, recall: RecurrentInput | None
+    ) -> tuple[Array, ...]:
         """Actions before scaling to the bounds, their log-probabilities, and the actor's state."""
         actor = self.run(features, recall and {"actor": recall}, only="actor")["actor"]
         actions = self.choose(actor.output, noise)
@@ -150,7 +155,9 @@ class Policy(struct.PyTreeNode):
             self.temperature > 0, distribution.from_noise(noise), distribution.greedy()
         )
 
-    def values(self, features: Array, recall: Recall | None = None) -> tuple[Array, Array | None]:
+    def values(
+        self, features: Array, recall: RecurrentInput | None = None
+    ) -> tuple[Array, Array | None]:
         """Values in reward units, and the critic's states."""
         critic = self.run(features, recall and {"critic": recall}, only="critic")["critic"]
         return self.value_range.decode(critic.output), critic.states
@@ -201,7 +208,7 @@ def feedback(action: Array, reward: Array) -> Array:
 
 def _run_batch(
     policy: Policy, arrays: list[Array], memory: Memory, gene: Any, reward: Any, only: str | None
-) -> tuple[dict[str, Pass], tuple[int, ...]]:
+) -> tuple[dict[str, NetworkOutput], tuple[int, ...]]:
     """Passes whose arrays start with [rows, genes], and the shape that the caller's batch has."""
     features = policy.env.observations.flatten(arrays)
     gene = policy.fittest if gene is None else gene
@@ -221,7 +228,9 @@ def _run_batch(
     for role, size in policy.memory_sizes.items():
         held = memory or {role: jnp.zeros(size), "action": jnp.zeros(policy.env.actions.size)}
         previous = feedback(rows(held["action"]), rows(reward[..., None])[..., 0])
-        recalls[role] = Recall(rows(held[role]).astype(jnp.float32), previous.astype(jnp.float32))
+        recalls[role] = RecurrentInput(
+            rows(held[role]).astype(jnp.float32), previous.astype(jnp.float32)
+        )
     return policy.run(rows(features), recalls, only), batch
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from epo_jax.agents.policy import Policy
 from epo_jax.envs.spaces import Part
-from epo_jax.policy import Policy
 
 _OTHER_FORMATS = {
     ".ckpt", ".csv", ".gif", ".h5", ".json", ".keras", ".mlmodel", ".msgpack", ".npy", ".npz",

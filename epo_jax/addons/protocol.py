@@ -4,23 +4,23 @@ from typing import Any, ClassVar, NamedTuple
 
 from jax import Array
 
+from epo_jax.agents.policy import Policy
+from epo_jax.data.rollout import RolloutState, Trajectory
 from epo_jax.envs import Environment
-from epo_jax.policy import Policy
-from epo_jax.rollout import Slots, Window
 from epo_jax.settings import NonNegative, Settings
 
 
-class Own(NamedTuple):
+class AddOnState(NamedTuple):
     """An add-on's state, alike on all devices."""
 
     params: Any = None  # learnt by an optimiser of their own
     kept: Any = None
 
 
-class Reading(NamedTuple):
+class AddOnOutput(NamedTuple):
     """What an add-on makes of a window."""
 
-    own: Own
+    own: AddOnState
     carried: Any = None  # for the next window, as [environments, genes, ...]
     bonus: Array | None = None  # added to the reward for learning, but not for fitness
     notes: Any = None  # for its loss, as [time, environments, genes, ...]
@@ -37,22 +37,34 @@ class AddOn(Settings):
         """About how many weights it has, and numbers for each step. `width` is the actor's."""
         return 0, 0
 
-    def start(self, key: Array, policy: Policy, slots: Slots) -> tuple[Own, Any]:
+    def start(self, key: Array, policy: Policy, slots: RolloutState) -> tuple[AddOnState, Any]:
         """Its first state, and what it first carries for each slot."""
-        return Own(), None
+        return AddOnState(), None
 
     def read(
-        self, own: Own, carried: Any, policy: Policy, window: Window, key: Array, axis: str | None
-    ) -> Reading:
+        self,
+        own: AddOnState,
+        carried: Any,
+        policy: Policy,
+        window: Trajectory,
+        key: Array,
+        axis: str | None,
+    ) -> AddOnOutput:
         """Look at a new window, before advantages are estimated."""
-        return Reading(own, carried)
+        return AddOnOutput(own, carried)
 
     def change(self, policy: Policy, observations: Array, key: Array) -> Array:
         """A minibatch's observations, as the actor and critic should learn from them."""
         return observations
 
     def losses(
-        self, own: Own, policy: Policy, steps: Window, notes: Any, hidden: Array, axis: str | None
+        self,
+        own: AddOnState,
+        policy: Policy,
+        steps: Trajectory,
+        notes: Any,
+        hidden: Array,
+        axis: str | None,
     ) -> dict[str, Array]:
         """Terms to add to a minibatch's loss, by metric name. `hidden` is the actor's."""
         return {}
@@ -61,7 +73,7 @@ class AddOn(Settings):
         """One network's weights at the end of a generation."""
         return weights
 
-    def finish(self, own: Own, policy: Policy) -> Own:
+    def finish(self, own: AddOnState, policy: Policy) -> AddOnState:
         """Its state at the end of a generation."""
         return own
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from epo_jax.data.rollout import is_finite, where
 from epo_jax.envs import Environment
-from epo_jax.rollout import is_finite, where
 
 Act = Callable[[Any, Any, Array], tuple[Any, Any]]
 """From a batch's observations, memory and last rewards, to its actions and next memory."""

@@ -1,0 +1,1 @@
+"""Agents, and the `Policy` through which users call one."""

@@ -1,0 +1,5 @@
+"""The `epo-jax` command."""
+
+from epo_jax.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""Experience: rollouts of fixed length, whole episodes, and batches to learn from."""

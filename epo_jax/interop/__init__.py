@@ -1,0 +1,1 @@
+"""Other programs' files: the torch package's agents, and exported policies."""

@@ -1,0 +1,1 @@
+"""Pictures: learning curves, and GIFs of a policy."""
