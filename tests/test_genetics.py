@@ -58,6 +58,24 @@ def test_properties_of_any_pool(population, islands):
         np.testing.assert_array_equal(came, np.roll(left, 1, axis=0))
 
 
+@pytest.mark.parametrize(("population", "islands"), [(8, 1), (12, 3)])
+def test_whatever_belongs_to_a_gene_follows_it_by_the_lineage(population, islands):
+    evolution = Evolution(islands=islands, survivors=0.5, crossover="average", mutation=0)
+    keys, genes, fitness = random_pools(population, cases=20)
+
+    @jax.jit
+    @jax.vmap
+    def follow(key, genes, fitness):
+        bred, lineage = genetics.select(key, genes, fitness, evolution, True)
+        return bred, lineage, lineage.inherit((2 * genes[:, 0], np.arange(population)))
+
+    bred, lineage, (traits, labels) = follow(keys, genes, fitness)
+    np.testing.assert_allclose(traits, 2 * bred[..., 0], atol=1e-6)
+    np.testing.assert_array_equal(labels, lineage.parents[..., 0])
+    np.testing.assert_array_equal(lineage.replaced, (bred != genes).any(axis=-1))
+    assert 0.2 < lineage.replaced.mean() < 0.8
+
+
 def test_migrants_are_a_share_of_the_island_and_not_of_the_pool():
     assert genetics.sizes(Evolution(islands=16), 32).migrants == 2
 

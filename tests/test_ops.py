@@ -54,6 +54,25 @@ def test_every_arrangement_of_a_product_has_the_plain_gradients(shape, dtype, to
         np.testing.assert_allclose(found, plain, atol=tolerance * np.abs(plain).max())
 
 
+@pytest.mark.parametrize("size", [(5, 3), (70, 80)])
+def test_a_product_differentiates_in_any_order_of_modes(size):
+    rng = np.random.default_rng(0)
+    rows, kernel = (np.float32(rng.normal(size=s) / 9) for s in ((2, 3, size[0]), size))
+
+    def measure(product):
+        def loss(scale, rows):
+            return jnp.tanh(product(scale[0] * rows, jnp.sin(scale[1] * kernel))).sum()
+
+        def batched(scale):
+            return jax.vmap(loss, (None, 0))(scale, rows).sum()
+
+        ways = jax.jacfwd, jax.grad, jax.hessian, lambda f: jax.jacrev(jax.jacfwd(f))
+        return jax.jit(lambda scale: [way(batched)(scale) for way in ways])(jnp.array([2.0, 3.0]))
+
+    for found, plain in zip(measure(matmul), measure(jnp.matmul), strict=True):
+        np.testing.assert_allclose(found, plain, rtol=1e-4, atol=1e-5)
+
+
 def test_partitions_are_whole_and_mix_like_a_shuffle():
     dealt = np.asarray(partitions(KEY, 120, 4, times=4000))
     assert (np.sort(dealt.reshape(4000, -1)) == np.arange(120)).all()

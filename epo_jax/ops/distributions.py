@@ -2,6 +2,8 @@
 
 import abc
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from jax.lax import stop_gradient
 from jax.scipy.special import digamma, gammaln
 from jax.typing import ArrayLike
 
+from epo_jax.ops.autodiff import linear_map
 from epo_jax.ops.linalg import log_softmax, row_sum
 from epo_jax.ops.randomness import noise
 
@@ -18,9 +21,23 @@ _EDGE = 5e-6  # how near a Beta's mean or sample may come to 0 and 1
 
 
 class Distribution(abc.ABC):
-    """A batch of distributions. Log-probability and entropy sum over an action's parts."""
+    """A pytree of distributions. Log-probability and entropy sum over an action's parts."""
 
-    shape: tuple[int, ...]  # of the noise for one sample
+    def __init_subclass__(cls) -> None:
+        def flatten(self: Distribution) -> tuple[Iterable[Any], tuple[str, ...]]:
+            return vars(self).values(), tuple(vars(self))
+
+        def unflatten(names: tuple[str, ...], arrays: Iterable[Any]) -> Distribution:
+            self = object.__new__(cls)
+            vars(self).update(zip(names, arrays, strict=True))
+            return self
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the noise for one sample."""
+        return jax.tree.leaves(self)[0].shape
 
     def sample(self, key: Array) -> Array:
         return self.from_noise(self.noise(key, 1, self.shape)[0])
@@ -51,7 +68,6 @@ class Categorical(Distribution):
     """
 
     def __init__(self, outputs: Array, temperature: ArrayLike = 1.0) -> None:
-        self.shape = outputs.shape
         self._logits = outputs / temperature
         self._log_probs = log_softmax(self._logits)
 
@@ -99,7 +115,6 @@ class Gaussian(Distribution):
         import distrax  # here, since it adds half a second to every start
 
         deviation = jnp.exp(outputs[..., 1]) * jnp.sqrt(temperature)
-        self.shape = deviation.shape
         self._base = distrax.Normal(outputs[..., 0], deviation)
 
     @staticmethod
@@ -135,7 +150,6 @@ class Beta(Distribution):
         concentration += stop_gradient(jnp.minimum(1 / jnp.minimum(mean, 1 - mean), 50))
         self._mean = _clip_forward(mean, jnp.minimum((1 + 1e-5) / concentration, 0.5))
         self._concentration = concentration
-        self.shape = mean.shape
 
     def shape_parameters(self) -> tuple[Array, Array]:
         """α and β."""
@@ -212,15 +226,17 @@ def _clip_forward(x: Array, margin: ArrayLike) -> Array:
     return x - stop_gradient(x) + stop_gradient(jnp.clip(x, margin, 1 - margin))
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def _leaky_tanh(x: Array) -> Array:
-    """tanh, whose slope is at least 0.1 for a gradient that leads back out of saturation."""
+    """tanh. In reverse mode its slope is at least 0.1 for a gradient that leaves saturation."""
     return jnp.tanh(x)
 
 
-def _leaky_tanh_backward(y: Array, gradient: Array) -> tuple[Array]:
-    slope = 1 - y**2
-    return (gradient * jnp.where(gradient * y > 0, 0.9 * slope + 0.1, slope),)
+@_leaky_tanh.defjvp
+def _leaky_tanh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    def leaky(gradient: Array, y: Array) -> Array:
+        slope = 1 - y**2
+        return gradient * jnp.where(gradient * y > 0, 0.9 * slope + 0.1, slope)
 
-
-_leaky_tanh.defvjp(lambda x: (jnp.tanh(x), jnp.tanh(x)), _leaky_tanh_backward)
+    y = jnp.tanh(primals[0])
+    return y, linear_map(lambda tangent, y: tangent * (1 - y**2), leaky, tangents[0], y)

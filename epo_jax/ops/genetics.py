@@ -1,7 +1,7 @@
 """The genetic algorithm: selection, tournaments, crossover, mutation, elitism and migration."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import chex
 import jax
@@ -11,7 +11,9 @@ from jax.scipy.special import ndtr
 from jax.typing import ArrayLike
 
 from epo_jax.ops.linalg import norm
+from epo_jax.ops.lineage import Lineage
 from epo_jax.ops.randomness import noise
+from epo_jax.ops.trees import merge_axes, split_axis, where
 from epo_jax.settings import STATIC, AboveOne, Count, Fraction, NonNegative, Settings
 
 Share = Annotated[Fraction, STATIC]
@@ -155,22 +157,39 @@ def power_law(quantiles: Array, law: PowerLaw) -> Array:
     return jnp.array(law.strengths, jnp.float32)[passed]
 
 
-def breed(genes: Array, fitness: Array, draws: Draws, evolution: Evolution) -> Array:
-    """One island's next genes. Survivors keep their slots, and children take the others."""
-    population = len(genes)
+class Offspring(NamedTuple):
+    """How to make the gene in each slot. The arrays' first axis is of slots."""
+
+    parents: Array  # [genes, 2]
+    mix: Array  # [genes, gene size]: the second parent's share of each number
+    mutation: Array  # [genes, gene size]
+    is_child: Array
+
+    @classmethod
+    def unchanged(cls, population: int, gene_size: int) -> "Offspring":
+        same, zeros = Lineage.unchanged(population), jnp.zeros((population, gene_size), jnp.float32)
+        return cls(same.parents, zeros, zeros, same.replaced)
+
+
+def breed(fitness: Array, draws: Draws, evolution: Evolution) -> Offspring:
+    """One island's selection. Survivors keep their slots, and children take the others."""
+    population, gene_size = draws.mutation.shape
     counts = sizes(evolution, population)
     order = ranking(fitness)
-    survivors = genes[order[-counts.survivors :]]
+    survivors, children = order[-counts.survivors :], population - counts.survivors
 
-    first, second = (survivors[index] for index in parents(draws.tournaments, counts.tournament))
+    # In rank order: the children first, and the elites last.
+    couples = survivors[jnp.stack(parents(draws.tournaments, counts.tournament), axis=1)]
+    couples = jnp.concatenate([couples, jnp.tile(survivors[:, None], 2)])
     mix = jax.nn.sigmoid(draws.crossover) if evolution.crossover == "random" else 0.5
-    pool = jnp.concatenate([first + mix * (second - first), survivors])
-
+    mix = jnp.zeros((population, gene_size), jnp.float32).at[:children].set(mix)
     mutation = evolution.mutation * draws.mutation
     if evolution.power_law is not None:
         mutation *= power_law(ndtr(draws.strength), evolution.power_law)[:, None]
-    is_elite = jnp.arange(population) >= population - counts.elites
-    return jnp.where(is_elite[:, None], pool, pool + mutation)[jnp.argsort(order)]
+    rank = jnp.arange(population)
+    mutation = jnp.where(rank[:, None] < population - counts.elites, mutation, 0.0)
+    ranked = Offspring(couples, mix, mutation, rank < children)
+    return jax.tree.map(lambda x: x[jnp.argsort(order)], ranked)
 
 
 def firefly_step(genes: Array, fitness: Array, firefly: Firefly) -> Array:
@@ -187,42 +206,65 @@ def firefly_step(genes: Array, fitness: Array, firefly: Firefly) -> Array:
     return genes + (pulls[..., None] * offsets).sum(axis=1)
 
 
-def migrate(genes: Array, fitness: Array, draws: Array, evolution: Evolution) -> Array:
-    """Move some genes, [islands, genes, size], to the next island. Its elites and best stay."""
-    counts = sizes(evolution, genes.shape[1])
+def migration_sources(fitness: Array, draws: Array, evolution: Evolution) -> Array:
+    """For each slot, the one that its gene comes from. An island's elites and best stay on it."""
+    counts = sizes(evolution, fitness.shape[1])
     movable = ranking(fitness)[:, : -max(counts.elites, 1)]
     leaving = jnp.argsort(draws[:, : movable.shape[1]])[:, : counts.migrants]
-    places = jnp.arange(len(genes))[:, None], jnp.take_along_axis(movable, leaving, axis=1)
-    return genes.at[places].set(jnp.roll(genes[places], 1, axis=0))
+    places = jnp.arange(len(fitness))[:, None], jnp.take_along_axis(movable, leaving, axis=1)
+    slots = jnp.arange(fitness.size).reshape(fitness.shape)
+    return slots.at[places].set(jnp.roll(slots[places], 1, axis=0)).ravel()
+
+
+def select(
+    key: Array, genes: Array, fitness: Array, evolution: Evolution, migration: ArrayLike = False
+) -> tuple[Array, Lineage]:
+    """Renew each island whose trigger fires. If any does, and `migration` is due, then migrate.
+
+    Returns the genes, [population, size], and where each comes from.
+
+    >>> _, lineage = select(jax.random.key(0), jnp.eye(3), jnp.arange(3.0), Evolution())
+    >>> lineage.parents.tolist(), lineage.replaced.tolist()
+    ([[2, 1], [1, 1], [2, 2]], [True, False, False])
+    """
+    chex.assert_shape(fitness, genes.shape[:1])
+    chex.assert_is_divisible(len(genes), evolution.islands)
+
+    def renew(island: Array, fitness: Array, draws: Draws, first_slot: Array) -> Any:
+        fired, offspring = should_select(fitness, evolution), Offspring.unchanged(*island.shape)
+        if evolution.firefly is None:
+            offspring = where(fired, breed(fitness, draws, evolution), offspring)
+        else:
+            island = jnp.where(fired, firefly_step(island, fitness, evolution.firefly), island)
+        return island, offspring._replace(parents=first_slot + offspring.parents), fired
+
+    draws, slots = draw(key, evolution, *genes.shape), jnp.arange(len(genes))
+    islands, fitness, by_island = split_axis((genes, fitness, slots), (evolution.islands, -1))
+    islands, offspring, fired = jax.vmap(renew)(islands, fitness, draws, by_island[:, 0])
+    genes, offspring = merge_axes((islands, offspring))
+    replaced = offspring.is_child
+    if evolution.islands > 1:
+        sources = migration_sources(fitness, draws.migration, evolution)
+        sources = jnp.where(fired.any() & migration, sources, slots)
+        offspring = jax.tree.map(lambda x: x[sources], offspring)
+        replaced = offspring.is_child | (sources != slots)
+
+    lineage = Lineage(offspring.parents, offspring.mix.mean(axis=1), replaced, fired.any())
+    # In the genes themselves each number has a share of its own.
+    return lineage._replace(mix=offspring.mix).inherit(genes) + offspring.mutation, lineage
 
 
 def genetic_step(
     key: Array, genes: Array, fitness: Array, evolution: Evolution, migration: ArrayLike = False
 ) -> tuple[Array, Array]:
-    """Renew each island whose trigger fires. If any does, and `migration` is due, then migrate.
-
-    Returns the genes, [population, size], and whether any trigger fired.
+    """The genes that `select` gives, and whether any island's trigger fired.
 
     >>> genes, fired = genetic_step(jax.random.key(0), jnp.eye(3), jnp.arange(3.0), Evolution())
     >>> genes[2].tolist(), bool(fired)
     ([0.0, 0.0, 1.0], True)
     """
-    chex.assert_shape(fitness, genes.shape[:1])
-    chex.assert_is_divisible(len(genes), evolution.islands)
-
-    def renew(island: Array, scores: Array, draws: Draws) -> tuple[Array, Array]:
-        fired = should_select(scores, evolution)
-        if evolution.firefly is not None:
-            return jnp.where(fired, firefly_step(island, scores, evolution.firefly), island), fired
-        return jnp.where(fired, breed(island, scores, draws, evolution), island), fired
-
-    draws = draw(key, evolution, *genes.shape)
-    fitness = fitness.reshape(evolution.islands, -1)
-    islands, fired = jax.vmap(renew)(genes.reshape(*fitness.shape, -1), fitness, draws)
-    if evolution.islands > 1:
-        moved = migrate(islands, fitness, draws.migration, evolution)
-        islands = jnp.where(fired.any() & migration, moved, islands)
-    return islands.reshape(genes.shape), fired.any()
+    genes, lineage = select(key, genes, fitness, evolution, migration)
+    return genes, lineage.selected
 
 
 def spread_loss(genes: Array, islands: int = 1) -> Array:

@@ -88,9 +88,8 @@ def _box(image: Array, draws: Array) -> Array:
     size = jnp.ceil(sides * (1 + 2 * draws[:2]) / 8)
     corner = jnp.floor(draws[2:4] * (sides - size + 1))
     rows, columns = (jnp.arange(image.shape[axis]) - corner[axis] for axis in (0, 1))
-    return ((rows >= 0) & (rows < size[0]))[:, None, None] & ((columns >= 0) & (columns < size[1]))[
-        :, None
-    ]
+    in_rows, in_columns = (rows >= 0) & (rows < size[0]), (columns >= 0) & (columns < size[1])
+    return in_rows[:, None, None] & in_columns[None, :, None]
 
 
 DRAWS = {

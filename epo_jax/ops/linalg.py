@@ -6,13 +6,16 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.lax import optimization_barrier as apart
+
+from epo_jax.ops.autodiff import linear_map
 
 _SHORT = 8
 _NARROW = 64
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def matmul(rows: Array, kernel: Array, dtype: str = "float32") -> Array:
     """rows·kernel. With "bfloat16" the factors are rounded to it, and the sums are not.
 
@@ -26,12 +29,33 @@ def matmul(rows: Array, kernel: Array, dtype: str = "float32") -> Array:
     return jnp.matmul(rows.astype(dtype), kernel.astype(dtype), preferred_element_type=jnp.float32)
 
 
-def _forward(rows: Array, kernel: Array, dtype: str) -> tuple[Array, tuple[Array, Array]]:
-    return matmul(rows, kernel, dtype), (rows, kernel)
+@functools.partial(matmul.defjvp, symbolic_zeros=True)
+def _matmul_jvp(
+    dtype: str, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    (rows, kernel), (d_rows, d_kernel) = primals, tangents
+    rows_type, kernel_type, terms = rows.dtype, kernel.dtype, []
+    if not isinstance(d_rows, SymbolicZero):
+        by_rows = linear_map(
+            lambda tangent, kernel: matmul(tangent, kernel, dtype),
+            lambda gradient, kernel: matmul(gradient, kernel.T, dtype).astype(rows_type),
+            d_rows,
+            kernel,
+        )
+        terms.append(by_rows)
+    if not isinstance(d_kernel, SymbolicZero):
+        by_kernel = linear_map(
+            lambda tangent, rows: matmul(rows, tangent, dtype),
+            lambda gradient, rows: _kernel_gradient(rows, gradient, dtype).astype(kernel_type),
+            d_kernel,
+            rows,
+        )
+        terms.append(by_kernel)
+    return matmul(rows, kernel, dtype), functools.reduce(jnp.add, terms)
 
 
-def _backward(dtype: str, saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    rows, kernel = saved
+def _kernel_gradient(rows: Array, gradient: Array, dtype: str) -> Array:
+    """rowsᵀ·gradient."""
 
     def plain() -> Array:
         return matmul(rows.T, gradient, dtype)
@@ -42,19 +66,21 @@ def _backward(dtype: str, saved: tuple[Array, Array], gradient: Array) -> tuple[
             return matmul(apart(rows.T), gradient, dtype)
         return apart(matmul(apart(gradient.T), rows, dtype)).T
 
-    narrow = min(kernel.shape) <= _NARROW
-    by_kernel = (
-        jax.lax.platform_dependent(cpu=transposed_first, default=plain) if narrow else plain()
-    )
-    return matmul(gradient, kernel.T, dtype).astype(rows.dtype), by_kernel.astype(kernel.dtype)
-
-
-matmul.defvjp(_forward, _backward)
+    if min(rows.shape[1], gradient.shape[1]) > _NARROW:
+        return plain()
+    return jax.lax.platform_dependent(cpu=transposed_first, default=plain)
 
 
 def row_sum(x: Array) -> Array:
     """The sum over the last axis. A short one is spelt out, so that it fuses with its inputs."""
     return _reduce(x, jnp.add, jnp.sum)
+
+
+def finite_rows(x: Array) -> Array:
+    """Whether all numbers along the last axis are finite."""
+    if x.dtype == jnp.uint8:
+        return jnp.ones(x.shape[:-1], bool)
+    return row_sum(x * 0) == 0  # x·0 is 0 unless x is infinite or NaN
 
 
 def log_softmax(x: Array) -> Array:

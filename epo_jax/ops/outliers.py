@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from epo_jax.naming import stored
 from epo_jax.ops.collectives import pooled_max, pooled_sum
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.values import ValueRange
@@ -50,10 +51,12 @@ def observation_reach(
 class RangeEvidence(struct.PyTreeNode):
     """What speaks for a wider value range, and for a narrower one."""
 
-    sightings: Array  # recent rewards far beyond it, less those that glitches would explain
-    trial_steps: Array  # left for such a reward to recur
-    failed_trials: Array
-    idle_steps: Array  # how long each environment's values have kept to a sliver of it
+    # Recent rewards far beyond it, less those that glitches would explain.
+    sightings: Array = stored("sightings")
+    trial_steps: Array = stored("trial_steps")  # left for such a reward to recur
+    failed_trials: Array = stored("failed_trials")
+    # How long each environment's values have kept to a sliver of it.
+    idle_steps: Array = stored("idle_steps")
 
     @classmethod
     def none(cls) -> "RangeEvidence":

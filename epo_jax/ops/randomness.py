@@ -23,16 +23,21 @@ def checked_key(key: Array) -> Array:
     return key
 
 
-def split_keys(key: Array, shared: int, own: int, axis_name: str | None) -> list[Array]:
-    """From a key that all devices have: `shared` keys alike on all, then `own` that differ."""
-    first = shared + device_index(axis_name) * own
-    indices = jnp.concatenate([jnp.arange(shared), first + jnp.arange(own)])
+def split_keys(key: Array, shared: int, per_device: int, axis_name: str | None) -> list[Array]:
+    """From a key that all devices have: `shared` keys alike on all, then some that differ."""
+    first = shared + device_index(axis_name) * per_device
+    indices = jnp.concatenate([jnp.arange(shared), first + jnp.arange(per_device)])
     return list(jax.vmap(jax.random.fold_in, (None, 0))(key, indices))
 
 
 def noise(sampler: Callable[..., Array], key: Array, shape: tuple[int, ...]) -> Array:
     """`sampler(key, shape)` in float32, drawn flat: on a CPU that compiles several times faster."""
     return sampler(key, (math.prod(shape),), jnp.float32).reshape(shape)
+
+
+def generation_key(run_key: Array, generation: Array) -> Array:
+    """From the run's key, as raw data. So a resumed run draws what an unbroken one would."""
+    return jax.random.fold_in(jax.random.wrap_key_data(run_key), generation)
 
 
 def partitions(key: Array, count: int, groups: int, times: int) -> Array:

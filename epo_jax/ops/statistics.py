@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from epo_jax.naming import stored
 from epo_jax.ops.collectives import gathered, pooled_mean, pooled_sum
 
 
@@ -29,9 +30,9 @@ class RunningMoments(struct.PyTreeNode):
     (3.0, 4.0)
     """
 
-    mean: Array
-    variance: Array
-    count: Array
+    mean: Array = stored("mean")
+    variance: Array = stored("variance")
+    count: Array = stored("count")
 
     @classmethod
     def guess(cls, samples: Array, axis_name: str | None = None) -> "RunningMoments":

@@ -5,6 +5,7 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
+from epo_jax.naming import static, stored
 from epo_jax.ops import hl_gauss
 from epo_jax.ops.collectives import pooled_max
 
@@ -19,9 +20,9 @@ class ValueRange(struct.PyTreeNode):
     unit of its own, so learning is the same at any reward scale.
     """
 
-    low: Array
-    high: Array
-    fixed: bool = struct.field(pytree_node=False)
+    low: Array = stored("low")
+    high: Array = stored("high")
+    fixed: bool = static()
 
     @property
     def width(self) -> Array:
@@ -77,6 +78,6 @@ class ValueRange(struct.PyTreeNode):
         """Where the range starts on the outputs' axis, and its length there."""
         if bins == 1:
             return -1.0, 2.0
-        # Spare bins keep the Gaussian of an extreme target whole, and so its mean unbiased.
-        spare = 0.0 if self.fixed else min(3 * hl_gauss.SIGMA, bins / 4)
-        return spare, bins - 2 * spare
+        # A margin of bins keeps the Gaussian of an extreme target whole, and so its mean unbiased.
+        margin = 0.0 if self.fixed else min(3 * hl_gauss.SIGMA, bins / 4)
+        return margin, bins - 2 * margin

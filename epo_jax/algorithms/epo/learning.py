@@ -41,9 +41,7 @@ class Learner(struct.PyTreeNode):
 
     optimizer_states: ParamGroups
     addons: dict[str, AddOnState]
-    average_critic: (
-        tuple[ParamGroups, ValueRange] | None
-    )
+    average_critic: tuple[ParamGroups, ValueRange] | None
     updates: Array
     pace: Array  # the factor on all step sizes
     range_evidence: RangeEvidence
