@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 
 import epo_jax
-from epo_jax.store.checkpoints import digest, generations, to_arrays
+from epo_jax.store.arrays import digest, to_arrays
+from epo_jax.store.checkpoints import generations
 
 SETTINGS = [
     "--actor.width=8", "--critic.width=8", "--num-envs=16", "--rollout-length=16",
@@ -36,7 +37,7 @@ def kill_once(folder: Path, steps: int, in_a_save: bool, delay: float) -> None:
     try:
         wait_until(process, lambda: generations(saved) != before)
         if in_a_save:
-            wait_until(process, lambda: any(saved.glob("*tmp*")))
+            wait_until(process, lambda: any(saved.glob("*.npz.tmp")))
         time.sleep(delay / 30 if in_a_save else delay)
     finally:
         process.kill()

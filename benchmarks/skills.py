@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import epo_jax
+from epo_jax.agents.policy import decide
 from epo_jax.data.episodes import USUAL_CAP, play, recorder
 
 STEPS = 20
@@ -26,9 +27,9 @@ def endpoints(policy: epo_jax.Policy, key: jax.Array) -> jax.Array:
     """The places that sampled episodes reach after each step: [time, episodes, genes, 2]."""
     genes = np.tile(np.arange(policy.num_genes), 64)
 
-    def act(observations, count, rewards):
+    def act(features, count, rewards):
         count = 0 if count is None else count
-        action, _ = policy.act(observations, key=jax.random.fold_in(key, count), gene=genes)
+        action, _ = decide(policy, features, None, jax.random.fold_in(key, count), genes, None)
         return action, count + 1
 
     watcher = recorder(STEPS, lambda step: step.observation[:, :2])
@@ -57,8 +58,8 @@ def main() -> None:
             paths = np.asarray(endpoints(policy, jax.random.key(1000)))
             scores.append(told_apart(paths[-1]))
         print(f"{name}: {np.median(scores):.2f} ({min(scores):.2f} to {max(scores):.2f})")
-        for gene, own in enumerate(paths[:, :12].transpose(2, 3, 0, 1)):
-            axes.plot(*own, color=f"C{gene}", linewidth=0.7, alpha=0.7)
+        for gene, lines in enumerate(paths[:, :12].transpose(2, 3, 0, 1)):
+            axes.plot(*lines, color=f"C{gene}", linewidth=0.7, alpha=0.7)
         axes.set(title=name, aspect="equal")
     figure.savefig(parser.parse_args().picture, dpi=90)
 

@@ -133,9 +133,9 @@ def recording(root: Path, seconds: float):
 
         return call
 
-    for name in ("open", "begin", "write", "save"):
+    for name in ("open", "begin", "write"):
         setattr(folder.Folder, name, timed(getattr(folder.Folder, name)))
-    resuming.snapshot, loop._joined = timed(resuming.snapshot), timed(loop._joined)
+    resuming.save, loop._joined = timed(resuming.save), timed(loop._joined)
     probe = epo_jax.Config(env="CartPole-v1")
     steps = (
         probe.total_steps * seconds / seconds_of(lambda: epo_jax.train(probe, KEY, progress=False))

@@ -1,13 +1,26 @@
 """Evolutionary Policy Optimization as pure JAX functions."""
 
-from epo_jax.addons import SPR, Augment, Curiosity, Diversity, ShrinkAndPerturb
+from epo_jax.addons import (
+    SPR,
+    AddOn,
+    AddOnOutput,
+    AddOnState,
+    Augment,
+    Context,
+    Curiosity,
+    Diversity,
+    ShrinkAndPerturb,
+)
 from epo_jax.agents.policy import Policy
-from epo_jax.algorithms.epo.config import Config, GeneLearning, Master
+from epo_jax.algorithms.epo.config import Config
 from epo_jax.algorithms.es.config import Episode, ESConfig
+from epo_jax.envs import Environment, TimeStep
 from epo_jax.interop.exporting import export
 from epo_jax.interop.importing import import_torch
 from epo_jax.networks import Network
 from epo_jax.ops.genetics import Evolution, Firefly, PowerLaw
+from epo_jax.population.master import Master
+from epo_jax.population.pool import GeneLearning
 from epo_jax.presets import preset
 from epo_jax.run.building import build
 from epo_jax.run.evaluate import evaluate
@@ -20,12 +33,17 @@ from epo_jax.viz.rendering import render
 
 __all__ = [
     "SPR",
+    "AddOn",
+    "AddOnOutput",
+    "AddOnState",
     "Augment",
     "Config",
     "ConfigError",
+    "Context",
     "Curiosity",
     "Diversity",
     "ESConfig",
+    "Environment",
     "Episode",
     "Evolution",
     "Firefly",
@@ -37,6 +55,7 @@ __all__ = [
     "PowerLaw",
     "Result",
     "ShrinkAndPerturb",
+    "TimeStep",
     "build",
     "evaluate",
     "export",

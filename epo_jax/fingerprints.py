@@ -2,8 +2,9 @@
 
 import dataclasses
 import hashlib
+import math
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -55,6 +56,36 @@ def is_traced(digest: str) -> bool:
     return digest.startswith(_TRACED)
 
 
+def content(value: Any) -> Hashable:
+    """A key that is equal for equal values, though they hold lists, arrays or flax modules."""
+    if isinstance(value, str | int | float | None):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = [field for field in dataclasses.fields(value) if field.name != "parent"]
+        return type(value), tuple(content(getattr(value, field.name)) for field in fields)
+    if isinstance(value, jax.core.Tracer):
+        return id(value)
+    if isinstance(value, jax.Array | np.ndarray):
+        with jax.ensure_compile_time_eval():
+            return value.shape, value.dtype, np.asarray(raw(value)).tobytes()
+    parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
+    if not jax.tree_util.treedef_is_leaf(structure) or not parts:
+        return structure, tuple(map(content, parts))
+    return value if isinstance(value, Hashable) else id(value)
+
+
+def fixed_numbers(shapes: Any) -> Any:
+    """Arrays of these shapes and types, with small numbers that are always the same."""
+
+    def fill(like: Any) -> Any:
+        if is_key(like):
+            return jnp.broadcast_to(jax.random.key(0), like.shape)
+        numbers = (2 + jnp.sin(jnp.arange(math.prod(like.shape), dtype=jnp.float32))) / 4
+        return numbers.reshape(like.shape).astype(like.dtype)
+
+    return jax.tree.map(fill, shapes)
+
+
 def raw(x: Any) -> Any:
     """A typed key as its data, and anything else as it is."""
     return jax.random.key_data(x) if is_key(x) else x
@@ -70,7 +101,7 @@ class Snapshot:
 
     instance: Any = dataclasses.field(compare=False)
     copy: Any = dataclasses.field(compare=False)  # whose jitted methods remember no earlier trace
-    identity: int
+    identity: Hashable
     digest: str | None  # None for a stock environment, which nobody edits
 
     @property

@@ -2,9 +2,11 @@
 
 from typing import Any, Literal
 
-from epo_jax.algorithms.epo.config import Config, GeneLearning, Master
+from epo_jax.algorithms.epo.config import Config
 from epo_jax.networks import Network
 from epo_jax.ops.genetics import Evolution
+from epo_jax.population.master import Master
+from epo_jax.population.pool import GeneLearning
 from epo_jax.settings import ConfigError, suggest
 
 Recipe = Literal["default", "ppo", "torch", "paper"]

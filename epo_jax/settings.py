@@ -7,11 +7,13 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Annotated, Any, Literal, dataclass_transform
 
 import jax
 import numpy as np
+
+from epo_jax.fingerprints import content
 
 
 class ConfigError(ValueError):
@@ -52,6 +54,14 @@ TRACED = "traced"
 """Marks a field of any other type whose value is a pytree of leaves."""
 
 
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """The values of a config's static fields, which compare by their content."""
+
+    values: tuple[Any, ...] = dataclasses.field(compare=False)
+    content: tuple[Hashable, ...] = dataclasses.field(repr=False)
+
+
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Settings:
     """Base of the config classes: frozen, keyword-only, checked when built, and a pytree.
@@ -68,14 +78,15 @@ class Settings:
         traced = [name for name in names if _is_traced(hints(cls)[name])]
         static = [name for name in names if name not in traced]
 
-        def flatten(self: Settings) -> tuple[list[Any], tuple[Any, ...]]:
+        def flatten(self: Settings) -> tuple[list[Any], _Static]:
             children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in traced]
-            return children, tuple(getattr(self, name) for name in static)
+            values = tuple(getattr(self, name) for name in static)
+            return children, _Static(values, tuple(map(content, values)))
 
-        def unflatten(fixed: Iterable[Any], children: Iterable[Any]) -> Settings:
+        def unflatten(fixed: Any, children: Iterable[Any]) -> Settings:
             # JAX rebuilds trees around placeholders, which the checks would refuse.
             self = object.__new__(cls)
-            vars(self).update(zip(static + traced, [*fixed, *children], strict=True))
+            vars(self).update(zip(static + traced, [*fixed.values, *children], strict=True))
             return self
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
@@ -94,6 +105,11 @@ def suggest(name: object, known: Iterable[str]) -> str:
     if near:
         return f"Did you mean {by_lower_case[near[0]]!r}?"
     return f"Use one of: {', '.join(map(repr, by_lower_case.values())) or '(there are none)'}."
+
+
+def is_built_in(settings: Settings) -> bool:
+    """Whether its class is ours, and not one that a user has derived."""
+    return type(settings).__module__.startswith("epo_jax.")
 
 
 def is_tracer(tree: Any) -> bool:
@@ -129,7 +145,8 @@ def _checked(name: str, value: Any, hint: Any, default: Any) -> Any:
     """The value in the type that `hint` asks for, or a `ConfigError`."""
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
-        return None if value is None else _checked(name, value, parts[0], default)
+        meant = next((part for part in parts if _is_meant_as(value, part)), parts[0])
+        return _checked(name, value, meant, default)
     if origin is Annotated and isinstance(parts[1], Limits):
         return _checked_number(name, value, parts[0], parts[1], default)
     if origin is Literal and not (isinstance(value, str) and value in parts):
@@ -138,7 +155,9 @@ def _checked(name: str, value: Any, hint: Any, default: Any) -> Any:
         raise ConfigError(f"{name}={value!r} must be a function, or None.")
     if origin is tuple and parts[-1] is ...:
         if not isinstance(value, tuple | list) or not value:
-            raise ConfigError(f"{name}={value!r} must be a list, such as {default}.")
+            raise ConfigError(
+                f"{name}={value!r} must be a list of at least one, such as {default}."
+            )
         return tuple(_checked(name, item, parts[0], None) for item in value)
     if origin is tuple:
         if not isinstance(value, tuple | list) or len(value) != len(parts):
@@ -149,6 +168,14 @@ def _checked(name: str, value: Any, hint: Any, default: Any) -> Any:
     if _is_settings(hint) and not isinstance(value, hint):
         raise ConfigError(f"{name}={value!r} must be an instance, such as {hint.__name__}().")
     return value
+
+
+def _is_meant_as(value: Any, hint: Any) -> bool:
+    """Whether the value is of the kind that this member of a union names."""
+    kind = typing.get_origin(hint) or hint
+    if kind is tuple:
+        return isinstance(value, tuple | list)
+    return kind is Any or (isinstance(kind, type) and isinstance(value, kind))
 
 
 def _checked_number(name: str, value: Any, kind: type, limits: Limits, default: Any) -> Any:

@@ -2,8 +2,7 @@ import jax
 import numpy as np
 import torch
 
-from epo_jax.algorithms.epo.plan import make_plan
-from epo_jax.algorithms.epo.state import init
+from epo_jax.algorithms import EPO
 
 
 def randomize(module):
@@ -36,8 +35,8 @@ def normal(seed, *shape):
 
 def policy_of(config):
     """The plan, and the untrained policy that `train` would start from."""
-    plan = make_plan(config, devices=1, memory=2**32)
-    return plan, jax.jit(lambda: init(plan, np.zeros(2, np.uint32)).policy)()
+    plan = EPO.create(config, devices=1, memory=2**32)
+    return plan, jax.jit(lambda: plan.init(np.zeros(2, np.uint32)).policy)()
 
 
 def jitter(tree, size=0.3):

@@ -8,11 +8,13 @@ from torch.nn import functional
 
 from epo_jax import SPR, Diversity, Network
 from epo_jax.addons.protocol import AddOnState
+from epo_jax.agents.protocol import AgentOutput
+from epo_jax.data.batch import Batch
 from epo_jax.interop import from_torch
 from epo_jax.ops.values import ValueRange
 from parity_tests.helpers import gradients, normal, policy_of, randomize, tensor, weights
 from parity_tests.layouts import discriminator_params, predictor_params
-from tests.helpers import random_batch, tiny
+from tests.helpers import context_of, random_batch, tiny
 
 
 @pytest.mark.parametrize(
@@ -27,7 +29,7 @@ from tests.helpers import random_batch, tiny
 def test_discriminator_and_its_reward(env, sampled, gap, width, depth, agree):
     addon = Diversity(time_gap=gap, width=width, depth=depth, weight=0.5)
     _, policy = policy_of(tiny(env, sampled_latents=sampled, normalize_observations=False))
-    steps = random_batch(policy, (5, 3, policy.num_genes)).steps
+    steps = random_batch(policy, (5, 3, policy.num_genes)).trajectory
     outputs = (
         {"dim_latent": 4, "dim_action": policy.env.actions.size} if sampled else {"num_latents": 4}
     )
@@ -46,9 +48,9 @@ def test_discriminator_and_its_reward(env, sampled, gap, width, depth, agree):
     errors.mean().backward()
 
     def objective(params):
-        own = AddOnState(params, 1)
-        bonus = addon.read(own, None, policy, steps, None, None).bonus
-        return addon.losses(own, policy, steps, None, None, None)["diversity_loss"], bonus
+        state, context = AddOnState(params, 1), context_of(policy)
+        bonus = addon.on_rollout(state, steps, None, context).rewards
+        return addon.loss(state, Batch.of(steps, {}), None, None, context), bonus
 
     grads, bonus = jax.jit(jax.grad(objective, has_aux=True))(discriminator_params(weights(theirs)))
     agree("discriminator", "outputs", bonus, 0.5 * (math.log(policy.num_genes) - errors))
@@ -60,7 +62,7 @@ def test_spr(env, agree):
     network = Network(torso="lime", width=12, depth=1)
     config = tiny(env, actor=network, continuous_head="beta", normalize_observations=False)
     _, policy = policy_of(config)
-    steps, hidden = random_batch(policy, (9, 4)).steps, normal(0, 9, 4, 12)
+    steps, hidden = random_batch(policy, (9, 4)).trajectory, normal(0, 9, 4, 12)
     size, continuous = policy.env.actions.size, env == "Pendulum-v1"
     actor = epo.Actor(policy.env.observations.size, size, 12, 1, None, 4, continuous)
     theirs = randomize(epo.HiddenSpr(actor, 12, size))
@@ -72,13 +74,14 @@ def test_spr(env, agree):
     expected = (2 - functional.cosine_similarity(predicted, target))[~flat.terminated].mean()
     expected.backward()
 
-    kept = {
+    average = {
         "torso": from_torch.actor_params(weights(theirs.target_actor))["torso"],
         "projection": from_torch.dense(weights(theirs), "target_proj"),
     }
 
     def objective(params, hidden):
-        return SPR().losses(AddOnState(params, kept), policy, steps, None, hidden, None)["spr_loss"]
+        state, outputs = AddOnState(params, average), AgentOutput(None, None, hidden, {})
+        return SPR().loss(state, Batch.of(steps, {}), outputs, None, context_of(policy))
 
     params = predictor_params(weights(theirs))
     loss, grads = jax.jit(jax.value_and_grad(objective, (0, 1)))(params, hidden)

@@ -12,10 +12,10 @@ from evolutionary_policy_optimization import epo
 from epo_jax import SPR, Config, Diversity, GeneLearning, Network
 from epo_jax.addons.protocol import AddOnState
 from epo_jax.addons.spr import followed
+from epo_jax.agents.genome import Genome
+from epo_jax.algorithms import EPO
 from epo_jax.algorithms.epo import generation
-from epo_jax.algorithms.epo import state as states
-from epo_jax.algorithms.epo.learning import Learner, minibatch_indices
-from epo_jax.algorithms.epo.plan import make_plan
+from epo_jax.algorithms.epo.learning import Learner
 from epo_jax.interop import from_torch
 from parity_tests.helpers import randomize, tensor, weights
 from parity_tests.layouts import discriminator_params, predictor_params
@@ -128,13 +128,13 @@ def our_params(agent):
 
 
 @torch.no_grad()
-def torch_memories(agent, window):
-    """The window as the reference stores it, with its own values and log-probabilities."""
-    window = jax.tree.map(tensor, window)
-    length, envs, genes = window.reward.shape
+def torch_memories(agent, trajectory):
+    """The trajectory as the reference stores it, with its own values and log-probabilities."""
+    trajectory = jax.tree.map(tensor, trajectory)
+    length, envs, genes = trajectory.reward.shape
     memories = []
     for env, gene in itertools.product(range(envs), range(genes)):
-        slot = jax.tree.map(lambda x, env=env, gene=gene: x[:, env, gene], window)
+        slot = jax.tree.map(lambda x, env=env, gene=gene: x[:, env, gene], trajectory)
         values = agent.get_critic_values(slot.observation, latent_id=gene)
         next_values = agent.get_critic_values(slot.next_observation, latent_id=gene)
         distribution = agent.get_actor_distribution(slot.observation, latent_id=gene)
@@ -154,17 +154,19 @@ def torch_memories(agent, window):
 
 
 @torch.no_grad()
-def torch_diversity_reward(agent, window):
+def torch_diversity_reward(agent, trajectory):
     """ln q(gene) + ln(genes), by the reference's discriminator."""
-    states = (tensor(x).flatten(0, 2) for x in (window.observation, window.next_observation))
-    log_q = agent.diversity_discr(*states).log_softmax(-1).reshape(*window.reward.shape, -1)
+    states = (
+        tensor(x).flatten(0, 2) for x in (trajectory.observation, trajectory.next_observation)
+    )
+    log_q = agent.diversity_discr(*states).log_softmax(-1).reshape(*trajectory.reward.shape, -1)
     return log_q.diagonal(dim1=-2, dim2=-1).numpy() + np.float32(np.log(log_q.shape[-1]))
 
 
 def torch_orders(plan, key):
     """Our minibatches, as one permutation of the reference's rows for each epoch."""
     config = plan.config
-    time, env = np.divmod(np.asarray(minibatch_indices(plan, key))[..., None], plan.envs)
+    time, env = np.divmod(np.asarray(plan.minibatches.indices(key))[..., None], plan.envs)
     rows = (env * config.num_genes + np.arange(config.num_genes)) * config.rollout_length + time
     return list(tensor(rows.reshape(config.epochs, -1)))
 
@@ -172,35 +174,37 @@ def torch_orders(plan, key):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_learning_cycle(name, agree):
     config, key = CONFIGS[name], jax.random.key(0)
-    plan = make_plan(config, devices=1, memory=2**32)
+    plan = EPO.create(config, devices=1, memory=2**32)
     agent = torch_agent(config, plan.env)
     before, addons_before = our_params(agent), addon_params(agent)
     genes = weights(agent.latent_gene_pool)["latents"]
 
     @jax.jit
     def cycle(params, genes, addons):
-        state = states.init(plan, jax.random.key_data(key))
-        policy = state.policy.replace(params=params, genes=genes)
+        state = plan.init(jax.random.key_data(key))
+        policy = state.policy.replace(params=params, genome=Genome(genes))
         if addons:
             spr = AddOnState(addons["spr"], followed(addons["spr"], policy))
             addons = {"diversity": AddOnState(addons["diversity"], np.int32(0)), "spr": spr}
-        state = state.replace(policy=policy, learner=Learner.start(plan, policy, addons))
+        shared = state.shared.replace(learner=Learner.start(plan, policy, addons), addons=addons)
+        state = state.replace(policy=policy, shared=shared)
         # The very `step` that `train` runs, with a look at what it plays and how it deals that out.
         with (
-            mock.patch.object(generation, "challenge", wraps=generation.challenge) as challenge,
+            mock.patch.object(generation, "estimate", wraps=generation.estimate) as estimate,
             mock.patch.object(generation, "learn", wraps=generation.learn) as learn,
         ):
-            state, _ = generation.step(plan, state)
-        return challenge.call_args.args[3], learn.call_args.args[4], state.policy, state.learner
+            state, _ = plan.step(state)
+        trajectory = estimate.call_args.args[2].trajectory
+        return trajectory, learn.call_args.args[5], state.policy, state.shared
 
-    window, learn_key, policy, learner = cycle(before, genes, addons_before)
-    assert window.truncated.any() and (window.terminated.any() or name == "beta")
+    trajectory, learn_key, policy, shared = cycle(before, genes, addons_before)
+    assert trajectory.truncated.any() and (trajectory.terminated.any() or name == "beta")
     if config.diversity:
-        bonus = torch_diversity_reward(agent, window)
+        bonus = torch_diversity_reward(agent, trajectory)
         assert np.abs(bonus).mean() > 0.05
-        window = window.replace(reward=window.reward + bonus)
+        trajectory = trajectory.replace(reward=trajectory.reward + bonus)
     with mock.patch("torch.randperm", side_effect=torch_orders(plan, learn_key)):
-        agent.learn_from(torch_memories(agent, window), epochs=config.epochs)
+        agent.learn_from(torch_memories(agent, trajectory), epochs=config.epochs)
 
     def change(after, start=before):
         return jax.tree.map(np.subtract, after, start)
@@ -209,15 +213,16 @@ def test_learning_cycle(name, agree):
     if config.critic_ema:
         expected = from_torch.critic_params(weights(agent.critic_ema.ema_model))
         averages = [
-            change(x, before["critic"]) for x in (learner.average_critic[0]["critic"], expected)
+            change(x, before["critic"])
+            for x in (shared.learner.average_critic.params["critic"], expected)
         ]
         agree("learning cycle", "change", *averages)
     if config.spr:
         part = "learning cycle with add-ons"
-        ours = {name: own.params for name, own in learner.addons.items()}
+        ours = {name: state.params for name, state in shared.addons.items()}
         agree(part, "change", *(change(x, addons_before) for x in (ours, addon_params(agent))))
         expected = agent.latent_gene_pool(latent_id=torch.arange(4)).detach().numpy()
         agree(part, "change", policy.genes - genes, expected - genes)
         expected = from_torch.actor_params(weights(agent.hidden_spr.target_actor))["torso"]
-        targets = learner.addons["spr"].kept["torso"], expected
+        targets = shared.addons["spr"].shared["torso"], expected
         agree(part, "change", *(change(x, before["actor"]["torso"]) for x in targets))

@@ -1,5 +1,7 @@
 """Recurrent layers and convolutions against torch's, and curiosity against its formulas."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -8,9 +10,9 @@ from torch.nn import functional
 
 from epo_jax import Curiosity, Network
 from epo_jax.addons.protocol import AddOnState
-from epo_jax.data.rollout import open_slots
+from epo_jax.data.batch import Batch
 from epo_jax.networks.encoders import Encoder, convolutions
-from epo_jax.networks.memory import Memory, RecurrentInput
+from epo_jax.networks.recurrent import RecurrentInput, RecurrentLayer
 from parity_tests.helpers import (
     as_tensors,
     gradients,
@@ -22,7 +24,7 @@ from parity_tests.helpers import (
     torch_dense,
     weights,
 )
-from tests.helpers import random_batch, tiny
+from tests.helpers import context_of, random_batch, tiny
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
@@ -44,7 +46,7 @@ def test_recurrent_layers(kind, agree):
         return {"input": inputs, "kernel": found["weight_hh"].T, "bias": found["bias_hh"]}
 
     def objective(params):
-        layer = Memory(Network(width=7, memory=kind))
+        layer = RecurrentLayer(Network(width=7, memory=kind))
         output, _ = layer.apply({"params": params}, hidden, RecurrentInput(start, previous, first))
         return (output * mix).sum(), output
 
@@ -83,25 +85,25 @@ def mlp(params, x):
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_curiosity(env, agree):
-    plan, policy = policy_of(tiny(env, normalize_observations=False))
-    steps, key = random_batch(policy, (6, 4)).steps, jax.random.key(0)
+    _, policy = policy_of(tiny(env, normalize_observations=False))
+    steps, key = random_batch(policy, (6, 4)).trajectory, jax.random.key(0)
     step = jax.tree.map(tensor, steps)
-    slots = jax.jit(open_slots)(plan.env, np.zeros((1, 1, 2), np.uint32))
+    batch, context = Batch.of(steps, {}), context_of(policy)
     for method in ("icm", "micm", "disagreement", "rnd"):
         addon = Curiosity(method=method, width=8, models=3)
-        own = jitter(jax.eval_shape(addon.start, key, policy, slots)[0])
+        state = jitter(
+            jax.eval_shape(functools.partial(addon.init, key, context)).replace(per_env=None)
+        )
 
-        def objective(params, addon=addon, kept=own.kept):
-            loss = addon.losses(AddOnState(params, kept), policy, steps, None, None, None)[
-                "curiosity_loss"
-            ]
-            return loss, (loss, addon.surprise(AddOnState(params, kept), policy, steps, key))
+        def objective(params, addon=addon, shared=state.shared):
+            loss = addon.loss(AddOnState(params, shared), batch, None, None, context)
+            return loss, (loss, addon.surprise(AddOnState(params, shared), steps, key, context))
 
-        params = as_tensors(own.params)
+        params = as_tensors(state.params)
         if method == "rnd":
             found = (
                 mlp(p["mlp"], step.next_observation)
-                for p in (params, as_tensors(own.kept["frozen"]))
+                for p in (params, as_tensors(state.shared["frozen"]))
             )
             surprise = functional.mse_loss(*found, reduction="none").mean(-1)
             expected = surprise.mean()
@@ -126,6 +128,6 @@ def test_curiosity(env, agree):
                 surprise = guesses.var(0, correction=0).mean(-1)
         expected.backward()
 
-        grads, outputs = jax.jit(jax.grad(objective, has_aux=True))(own.params)
+        grads, outputs = jax.jit(jax.grad(objective, has_aux=True))(state.params)
         agree("curiosity", "outputs", outputs, (expected, surprise))
         agree("curiosity", "gradients", grads, grads_of(params))

@@ -8,7 +8,6 @@ import torch
 from epo_jax import GeneLearning, Master
 from epo_jax.algorithms.epo.learning import gradients
 from epo_jax.algorithms.epo.losses import loss
-from epo_jax.algorithms.epo.master import by_column, relabel_for_master
 from epo_jax.algorithms.epo.targets import estimate
 from parity_tests.helpers import as_tensors, grads_of, jitter, policy_of, tensor, torch_dense
 from tests.helpers import random_batch, tiny
@@ -45,20 +44,20 @@ def test_loss_and_gradient(recenter, agree):
 
     @jax.jit
     def ours(made, key):
-        batch = relabel_for_master(config, old, made.replace(value=None, advantage=None), key)
-        batch, _ = estimate(plan, by_column(config, old), batch)
-        data = batch, batch.advantage, key
+        batch = plan.population.relabel(old, made, config.gae_lambda, key)
+        batch, _ = estimate(plan, old, batch)
+        data = batch, key, 0
         return batch, loss(plan, new, {}, *data)[0], gradients(plan, new, {}, *data)[0]
 
     batch, total, grads = ours(made, jax.random.key(0))
-    rewards = np.asarray(batch.steps.reward[0, 0]).tolist()
+    rewards = np.asarray(batch.trajectory.reward[0, 0]).tolist()
     followers = [rewards.index(reward) for reward in rewards[4:]]
     assert 0 not in followers and len(set(followers)) == 2
 
     before, parts = (as_tensors(p.params | {"genes": p.genes}) for p in (old, new))
     expected = 0
     for column, source in enumerate([0, 1, 2, 3, *followers]):
-        step = jax.tree.map(lambda x, g=source: tensor(x[:, :, g]), made.steps)
+        step = jax.tree.map(lambda x, g=source: tensor(x[:, :, g]), made.trajectory)
         gene, weight, mu = column, 1, torch.ones(())
         advantage, target = (tensor(x[:, :, column]) for x in (batch.advantage, batch.target))
         if column >= 4:

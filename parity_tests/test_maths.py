@@ -8,7 +8,7 @@ from evolutionary_policy_optimization import epo
 from hl_gauss_pytorch import HLGaussLoss
 from mean_conc_beta import Beta
 
-from epo_jax.algorithms.epo.optimizers import moving_average
+from epo_jax.algorithms.epo.averaging import moving_average
 from epo_jax.ops import distributions, hl_gauss
 from epo_jax.ops.advantages import gae
 from epo_jax.ops.policy_losses import POLICY_LOSSES, dual_clip, normalize_advantages

@@ -11,8 +11,8 @@ from jax.flatten_util import ravel_pytree
 
 from benchmarks.speed.estorch_es import load_estorch
 from epo_jax import ESConfig, Network
+from epo_jax.algorithms import ES
 from epo_jax.algorithms.es import generation
-from epo_jax.algorithms.es.plan import make_plan
 from epo_jax.ops import strategies
 from parity_tests.helpers import normal, tensor
 
@@ -38,13 +38,13 @@ def test_gradients(variant, agree):
     config = ESConfig(
         env="CartPole-v1", variant=variant, population=20, slice_size=8, actor=Network(width=4)
     )
-    plan, key = make_plan(config, 1, 2**32), jax.random.key(0)
+    plan, key = ES.create(config, 1, 2**32), jax.random.key(0)
     returns, novelties = normal(0, 2, 10, 2)
 
     @jax.jit
     def ours():
-        state = generation.init(plan, np.zeros(2, np.uint32))
-        weight = 0.35 if variant == "nsra" else state.reward_weight
+        state = plan.init(np.zeros(2, np.uint32))
+        weight = 0.35 if variant == "nsra" else state.shared.reward_weight
         weights = strategies.pair_weights(returns, None if variant == "es" else novelties, weight)
         ascent, _ = ravel_pytree(generation.direction(plan, state.policy, key, weights))
         slices = [

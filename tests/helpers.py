@@ -5,8 +5,9 @@ import numpy as np
 
 import epo_jax
 from epo_jax import Config, Network
-from epo_jax.algorithms.epo.targets import Batch
-from epo_jax.data.rollout import Trajectory
+from epo_jax.agents.genome import LatentGenome
+from epo_jax.agents.trajectory import Trajectory
+from epo_jax.data.batch import Batch
 
 SMALL = Network(width=16, depth=1)
 
@@ -49,9 +50,9 @@ def random_batch(policy, shape):
         return np.float32(rng.normal(size=shape + size) + drift)
 
     features, ended = policy.env.observations.size, numbers() > 2.5
-    size, discrete = policy.env.actions.size, policy.actor.head == "categorical"
+    size, discrete = policy.env.actions.size, policy.agent.actor.head == "categorical"
     action = rng.integers(size, size=shape) if discrete else np.tanh(numbers(size) - 1)
-    latent = numbers(policy.genes.shape[-1]) if policy.sampled_latents else None
+    latent = numbers(policy.genes.shape[-1]) if isinstance(policy.genome, LatentGenome) else None
     steps = Trajectory(
         observation=numbers(features), next_observation=numbers(features),
         action=action, latent=latent, log_prob=numbers() / 9 - 0.7,
@@ -59,4 +60,9 @@ def random_batch(policy, shape):
         episode=np.zeros(shape, int), episode_return=numbers(), time=np.ones(shape, int),
         lost=np.zeros(shape, np.int8),
     )  # fmt: skip
-    return Batch(steps, {}, value=numbers(), advantage=numbers())
+    batch = Batch.of(steps, {}).replace(value=numbers(), advantage=numbers(), aux={})
+    return batch.replace(target=batch.value + batch.advantage)
+
+
+def context_of(policy):
+    return epo_jax.Context(policy, generation=0, shape=(1, policy.num_genes), axis=None)

@@ -8,12 +8,12 @@ import pytest
 
 import epo_jax
 from epo_jax import Augment, Config, ConfigError, Curiosity, Master, Network, build
-from epo_jax.algorithms.epo.generation import memories
-from epo_jax.algorithms.epo.plan import make_plan
-from epo_jax.algorithms.epo.targets import Batch, estimate
+from epo_jax.algorithms import EPO
+from epo_jax.algorithms.epo.targets import estimate
+from epo_jax.data.batch import Batch
 from epo_jax.data.rollout import collect
 from epo_jax.ops import images
-from tests.helpers import assert_same_bits, tiny, train
+from tests.helpers import assert_same_bits, context_of, random_batch, tiny, train
 from tests.probes import Canvas, Probe
 
 KEY, CANVAS = jax.random.key(0), Canvas()
@@ -30,27 +30,25 @@ def recurrent():
 
 def test_replay_and_act_agree_with_the_rollout_across_episode_ends(recurrent):
     config, result = recurrent
-    plan, policy = make_plan(config, 1, 2**32), result.policy
-    slots = jax.tree.map(lambda x: x[0], jax.device_get(result.state.slots))
+    plan, policy = EPO.create(config, 1, 2**32), result.policy
+    rollout = jax.tree.map(lambda x: x[0], jax.device_get(result.state.per_device.rollout))
 
     @jax.jit
-    def play(policy, slots):
-        batch = Batch(collect(policy, slots, KEY, 16)[1], memories(slots))
-        actor = policy.run(batch.steps.observation, batch.recalls())["actor"].output
-        return estimate(plan, policy, batch)[0], actor.log_prob(batch.steps.action)
+    def play(policy, rollout):
+        agent, weights = policy.agent, (policy.params, policy.genome)
+        _, steps = collect(policy.env, agent, *weights, rollout, KEY, 16)
+        actor = agent.unroll(*weights, rollout.memory, steps).distribution
+        batch = Batch.of(steps, rollout.memory)
+        return estimate(plan, policy, batch)[0], actor.log_prob(steps.action)
 
-    batch, replayed = jax.device_get(play(policy, slots))
-    steps = batch.steps
-    assert steps.terminated.any() and steps.truncated.any() and slots.memory.any()
+    batch, replayed = jax.device_get(play(policy, rollout))
+    steps = batch.trajectory
+    assert steps.terminated.any() and steps.truncated.any() and rollout.memory["actor"].any()
     np.testing.assert_allclose(replayed, steps.log_prob, atol=1e-5)
 
     # One step at a time through the public interface, from the middle of episodes.
-    memory = {
-        "actor": slots.memory,
-        "critic": slots.carried["critic"],
-        "action": slots.previous[..., :-1],
-    }
-    reward, genes = np.float32(slots.time > 0), np.arange(4)
+    memory = {name: rollout.memory[name] for name in ("actor", "critic", "action")}
+    reward, genes = np.float32(rollout.time > 0), np.arange(4)
     for t in range(16):
         going = (steps.time[t] > 0)[..., None]
         memory, reward = (
@@ -105,7 +103,7 @@ def test_memory_solves_a_chain_that_needs_it():
 def test_pictures_stay_bytes_and_an_encoder_can_be_reused_and_frozen():
     config = tiny(CANVAS, 40, actor=CONV, critic=CONV, learning_rate=0.003)
     first = train(config)
-    assert first.state.slots.observation.dtype == np.uint8
+    assert first.state.per_device.rollout.observation.dtype == np.uint8
     assert first.policy.params.keys() == {"actor", "critic", "encoder"}
     assert epo_jax.evaluate(first.policy, KEY).mean() == 1
     colour, upright = first.policy.act(np.zeros((7, 12, 12, 3), np.uint8))[0]
@@ -183,7 +181,10 @@ def test_the_networks_learn_from_augmented_pictures():
 def test_a_sequence_is_augmented_alike_and_others_differently():
     policy = jax.eval_shape(build(tiny(CANVAS)).init, KEY).policy
     pictures = np.broadcast_to(np.arange(432) % 251, (2, 5, 4, 432)).astype(np.uint8)
-    changed = jax.jit(lambda x: Augment(kinds=tuple(images.DRAWS)).change(policy, x, KEY))(pictures)
+    batch = random_batch(policy, (2, 5, 4))
+    batch = batch.replace(trajectory=batch.trajectory.replace(observation=pictures))
+    transform = Augment(kinds=tuple(images.DRAWS)).transform
+    changed = jax.jit(lambda: transform(batch, KEY, context_of(policy)))().trajectory.observation
     np.testing.assert_allclose(changed[0], changed[1], atol=1e-3)
     assert len(np.unique(changed[0].reshape(20, -1), axis=0)) == 20
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import epo_jax
 from epo_jax import ESConfig, Evolution, Master, cli
-from epo_jax.algorithms import METHODS
+from epo_jax.algorithms import TRAINERS
 from epo_jax.cli import commands, flags
 from epo_jax.store.stored_config import to_json
 
@@ -48,6 +48,7 @@ def test_flags_change_the_preset(config_of):
         evolution=None, value_range=(-900, 0), unit_genes=True, max_grad_norm=None,
         env_params={"g": 3}, augment=epo_jax.Augment(kinds=("flip",)), same_starts=False,
     )  # fmt: skip
+    assert config_of("--actor.width", "32,16,8", "Acrobot-v1").actor.widths == (32, 16, 8)
     assert config_of("Acrobot-v1", "--variant", "ns") == ESConfig(env="Acrobot-v1", variant="ns")
 
 
@@ -78,9 +79,8 @@ def test_a_stored_config_reads_back(config_of, tmp_path):
     ("arguments", "file", "message"),
     [
         (["train", "Cartpole"], None, "Did you mean 'CartPole-v1'"),
-        (["train", "CartPole-v1", "--totl-steps", "3"], None, "Did you mean --total-steps"),
+        (["train", "CartPole-v1", "--totl-steps", "3"], None, "Did you mean '--total-steps'"),
         (["train", "CartPole-v1", "--actor.width", "wide"], None, "actor.width='wide' must be"),
-        (["train", "CartPole-v1", "--seed", "x"], None, "--seed"),
         (["train", "CartPole-v1", "--sigma", "1"], None, "'sigma' is not a setting"),
         (
             ["train", "CartPole-v1", "--config"],
@@ -106,12 +106,18 @@ def test_errors_are_a_line_or_two(arguments, file, message, tmp_path, monkeypatc
     assert len(stop.value.code.splitlines()) <= 2 and not (tmp_path / "runs").exists()
 
 
+def test_a_value_of_the_wrong_type_is_named(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        commands._parse(["train", "CartPole-v1", "--seed", "x"])
+    assert "--seed" in capsys.readouterr().err
+
+
 def test_every_setting_has_help_and_is_in_the_manual(capsys):
     with pytest.raises(SystemExit):
         commands._parse(["train", "--help"])
     shown, manual = capsys.readouterr().out, (ROOT / "docs" / "settings.md").read_text()
     assert "--evolution.power-law.exponent" in shown and "The discount." in shown
-    for cls in METHODS:
+    for cls in TRAINERS:
         for setting in flags.settings_of(cls):
             assert setting.help in manual.replace("\\|", "|"), setting.path
 

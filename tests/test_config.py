@@ -8,7 +8,7 @@ import pytest
 
 import epo_jax
 from epo_jax import Config, ConfigError, Evolution, Network
-from epo_jax.algorithms.epo.plan import make_plan
+from epo_jax.algorithms import EPO
 from tests.probes import Aim
 
 
@@ -92,17 +92,17 @@ def test_bad_arguments_are_refused():
 def test_a_batch_beyond_memory_is_refused_with_a_size_that_fits():
     config = Config(env="Breakout-MinAtar", num_envs=2**26)
     with pytest.raises(ConfigError, match="GiB") as refusal:
-        make_plan(config, 2, memory=2**33)
+        EPO.create(config, 2, memory=2**33)
     fitting = int(re.search(r"num_envs=(\d+) or fewer", str(refusal.value))[1])
-    assert make_plan(dataclasses.replace(config, num_envs=fitting), 2, memory=2**33).envs > 64
+    assert EPO.create(dataclasses.replace(config, num_envs=fitting), 2, memory=2**33).envs > 64
 
 
 @pytest.mark.parametrize("devices", [1, 3, 8])
 @pytest.mark.parametrize("genes", [1, 7, 256])
 def test_default_sizes_adapt(devices, genes):
-    plan = make_plan(Config(env="CartPole-v1", num_genes=genes, rollout_length=35), devices, 2**33)
+    plan = EPO.create(Config(env="CartPole-v1", num_genes=genes, rollout_length=35), devices, 2**33)
     assert 64 <= plan.envs * genes * devices < 64 + genes * devices
-    assert plan.minibatches > 4 and plan.envs * 35 % plan.minibatches == 0
+    assert plan.minibatch_count > 4 and plan.envs * 35 % plan.minibatch_count == 0
 
 
 def test_floats_are_leaves_and_shapes_are_static():

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from epo_jax import ESConfig, Evolution, build
-from epo_jax.algorithms.common import DEVICE_AXIS
+from epo_jax.algorithms import EPO
 from epo_jax.algorithms.epo.learning import gradients
 from epo_jax.algorithms.epo.losses import scaled_advantages
-from epo_jax.algorithms.epo.plan import make_plan
+from epo_jax.algorithms.trainer import DEVICE_AXIS
 from epo_jax.networks import encoders
 from epo_jax.ops.statistics import RunningMoments
 from tests.helpers import random_batch, some_devices, tiny, train
@@ -25,28 +25,30 @@ def result(request):
 
 
 def test_replicas_stay_identical_and_environments_differ(result):
-    devices = len(result.state.slots.episode)
+    devices = len(result.state.per_device.rollout.episode)
     assert result.metrics["evolved"].any()
-    for leaf in jax.tree.leaves(result.state.replace(slots=None)):
+    for leaf in jax.tree.leaves(result.state.replace(per_device=None)):
         first, *others = (shard.data for shard in leaf.addressable_shards)
         assert len(others) == devices - 1
         for other in others:
             np.testing.assert_array_equal(other, first)
-    observations = np.asarray(result.state.slots.observation)
+    observations = np.asarray(result.state.per_device.rollout.observation)
     assert len(np.unique(observations[:, :, 0, 0])) == CONFIG.num_envs // CONFIG.num_genes
     assert result.policy.observation_moments.count == CONFIG.total_steps
 
 
 def test_the_gradient_of_a_batch_equals_one_devices(result):
-    devices, policy = len(result.state.slots.episode), result.policy
+    devices, policy = len(result.state.per_device.rollout.episode), result.policy
     batch = random_batch(policy, (24, 4))
 
     def gradient(plan, share):
         advantages = scaled_advantages(plan, policy, share.advantage)
-        return gradients(plan, policy, {}, share, advantages, None)[0]
+        return gradients(
+            plan, policy, {}, share.replace(advantage=advantages), jax.random.key(0), 0
+        )[0]
 
-    whole = jax.jit(gradient)(make_plan(CONFIG, 1, 2**32), batch)
-    plan = make_plan(CONFIG, devices, 2**32)
+    whole = jax.jit(gradient)(EPO.create(CONFIG, 1, 2**32), batch)
+    plan = EPO.create(CONFIG, devices, 2**32)
     shares = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), batch)
     pooled = jax.pmap(
         lambda share: gradient(plan, share), DEVICE_AXIS, devices=some_devices(devices)

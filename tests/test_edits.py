@@ -52,7 +52,10 @@ def test_the_agent_sees_what_a_wrappers_step_returns(mends_info):
 def test_a_wrapper_may_change_the_observations_shape():
     env = FlattenObservationWrapper(gymnax.make("Catch-bsuite")[0])
     init, step = epo_jax.build(tiny(env), devices=jax.devices()[:1])
-    assert jax.eval_shape(step, jax.eval_shape(init, KEY))[0].slots.observation.shape[-1] == 50
+    assert (
+        jax.eval_shape(step, jax.eval_shape(init, KEY))[0].per_device.rollout.observation.shape[-1]
+        == 50
+    )
 
 
 class Scaled(Probe):

@@ -50,8 +50,10 @@ SHIFT = Shift()
 def test_fitness_stays_current_beside_endless_episodes(stuck):
     config = tiny(SHIFT, 400, env_params={"stuck": stuck}, same_starts=False, evolution=None)
     result = train(config)
-    assert result.state.slots.time.max() > 4096
-    assert result.state.scores.rounds > 30 and np.isfinite(result.metrics["fitness"][-1]).all()
+    assert result.state.per_device.rollout.time.max() > 4096
+    assert (
+        result.state.shared.scores.rounds > 30 and np.isfinite(result.metrics["fitness"][-1]).all()
+    )
 
 
 def test_fitness_is_recent_when_nothing_is_selected():

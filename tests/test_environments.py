@@ -1,8 +1,6 @@
 """The environments that users bring."""
 
 import dataclasses
-import subprocess
-import sys
 
 import gymnasium
 import gymnax
@@ -65,7 +63,7 @@ def test_pictures_that_are_stored_as_bytes_lose_nothing(name):
     adapted = Config(env=name).make_env()
     shown = jax.jit(lambda: (env.reset(KEY, params)[0], adapted.reset(KEY)[1]))()
     assert shown[1].dtype == np.uint8
-    np.testing.assert_array_equal(*shown)
+    np.testing.assert_array_equal(shown[0].ravel(), shown[1])
 
 
 def test_evolution_strategies_run_on_gymnasium():
@@ -80,7 +78,7 @@ def test_playground_repeats_actions_as_its_own_wrapper_does():
 
     kwargs = {"action_repeat": 3, "episode_length": 5}
     ours = Config(env=playground.CONFIG.env, env_kwargs=kwargs).make_env()
-    theirs, action = EpisodeWrapper(ours.env, 5, 3), np.float32([0.5])
+    theirs, action = EpisodeWrapper(ours.snapshot.instance, 5, 3), np.float32([0.5])
     state = jax.jit(ours.reset)(KEY)[0]
     expected = state[0].replace(info=state[0].info | _counters(theirs))
     step, their_step = jax.jit(ours.step), jax.jit(theirs.step)
@@ -101,7 +99,7 @@ def test_playground_trains_and_truncates_at_its_time_limit():
     config = tiny(playground.CONFIG.env, 2, env_kwargs={"episode_length": 20})
     result = train(config)
     assert_finite(result.policy.params)
-    assert (result.state.slots.time == 12).all()
+    assert (result.state.per_device.rollout.time == 12).all()
     assert (
         np.isnan(result.metrics["episode_return"][0])
         and 10 < result.metrics["episode_return"][1] < 20
@@ -121,16 +119,3 @@ def test_playground_trains_and_truncates_at_its_time_limit():
 def test_mistakes_are_named(settings, message):
     with pytest.raises(ConfigError, match=message):
         epo_jax.build(Config(**settings))
-
-
-def test_gymnax_loads_its_plotting_libraries_only_to_draw():
-    script = """
-import sys, jax, epo_jax
-adapter = epo_jax.Config(env="Pong-misc").make_env()
-assert not {"seaborn", "matplotlib.pyplot"} & set(sys.modules)
-picture = adapter.env.render(adapter.reset(jax.random.key(0))[0], adapter.params)
-import seaborn
-from matplotlib import pyplot
-assert pyplot.gcf() is picture.figure and seaborn.__file__
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -19,6 +19,7 @@ import epo_jax
 from epo_jax import ConfigError, Evolution, NonFiniteError, load
 from epo_jax.store import checkpoints
 from epo_jax.store.checkpoints import generations
+from epo_jax.store.metrics_log import Extent
 from epo_jax.store.tables import read_csv
 from tests.helpers import assert_finite, assert_same_bits, tiny, train
 from tests.probes import Faulty
@@ -65,7 +66,7 @@ def test_a_longer_run_extends_it_from_a_relative_path(folder, monkeypatch):
 def test_it_resumes_on_other_devices(folder):
     result = train(tiny(generations=7), devices=2, run_dir=folder)
     assert result.policy.observation_moments.count == 7 * 256
-    assert load(folder).state.slots.time.shape == (2, 2, 4)
+    assert load(folder).state.per_device.rollout.time.shape == (2, 2, 4)
 
 
 def test_any_other_change_is_refused_and_overwrites_nothing(folder):
@@ -84,14 +85,21 @@ def test_any_other_change_is_refused_and_overwrites_nothing(folder):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:9], lambda data: data[:-99] + bytes(99)])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:9],
+        lambda data: data[:-99] + bytes(99),
+        lambda data: data[:200] + bytes(9) + data[209:],
+    ],
+)
 def test_a_damaged_checkpoint_falls_back_and_says_so(folder, finished, damage):
-    path = folder / "checkpoints" / "6.msgpack"
+    path = folder / "checkpoints" / "6.npz"
     path.write_bytes(damage(path.read_bytes()))
     (folder / "metrics.csv").write_text("steps\n1")
-    with pytest.warns(UserWarning, match="6.msgpack is damaged"):
+    with pytest.warns(UserWarning, match="6.npz is damaged"):
         assert load(folder).state.generation == 5
-    with pytest.warns(UserWarning, match="6.msgpack is damaged"):
+    with pytest.warns(UserWarning, match="6.npz is damaged"):
         assert_same_bits(train(CONFIG, run_dir=folder), finished[1])
     assert load(folder).state.generation == 6
     assert (folder / "metrics.csv").read_text() == (finished[0] / "metrics.csv").read_text()
@@ -171,7 +179,7 @@ def test_a_nan_stops_the_run_and_the_last_good_checkpoint_stays(tmp_path, fault,
         load(tmp_path)
     kept = load(tmp_path, env=FAULTY)
     assert kept.state.generation == 2
-    assert_finite((kept.policy.params, kept.policy.observation_moments, kept.state.learner))
+    assert_finite((kept.policy.params, kept.policy.observation_moments, kept.state.shared.learner))
 
 
 def test_diverging_weights_stop_the_run():
@@ -202,7 +210,7 @@ def test_nothing_that_matters_is_hidden(finished, tmp_path, source):
 
 def test_a_save_that_does_not_read_back_drops_no_checkpoint(folder, monkeypatch):
     monkeypatch.setattr(
-        os, "fsync", lambda file: os.fstat(file).st_size > 9999 and os.write(file, b"?")
+        os, "fsync", lambda file: os.fstat(file).st_size > 9999 and os.pwrite(file, b"?????", 5000)
     )
     with pytest.raises(OSError, match="does not read back"):
         train(tiny(generations=7), run_dir=folder)
@@ -225,8 +233,8 @@ def test_an_exception_in_the_callback_saves_first(tmp_path):
 
 def test_another_class_of_add_on_is_refused_before_anything_is_written(tmp_path):
     class Costly(epo_jax.ShrinkAndPerturb):
-        def losses(self, *arguments):
-            return {"extra_loss": jax.numpy.zeros(())}
+        def loss(self, *arguments):
+            return 0.0
 
     train(tiny(shrink_and_perturb=epo_jax.ShrinkAndPerturb()), run_dir=tmp_path)
     config = tiny(generations=5, shrink_and_perturb=Costly())
@@ -236,7 +244,7 @@ def test_another_class_of_add_on_is_refused_before_anything_is_written(tmp_path)
     del record["code"]  # as in format 1, which does not know the class
     (tmp_path / "config.json").write_text(json.dumps(record))
     before = contents(tmp_path)
-    with pytest.raises(ConfigError, match="metrics differ in extra_loss"):
+    with pytest.raises(ConfigError, match="metrics differ in shrink_and_perturb_loss"):
         train(config, run_dir=tmp_path)
     assert contents(tmp_path) == before
 
@@ -249,11 +257,20 @@ def test_a_file_is_not_written_under_another_formats_name(finished, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def aged(folder, rows):
+    """Make the run as long as this, and return its metrics."""
+    checkpoint = checkpoints.restore(folder / "checkpoints")
+    metrics = {name: x.repeat(rows // len(x), axis=0) for name, x in checkpoint.metrics.items()}
+    state = checkpoint.state | {"generation": np.array(rows, np.int32)}
+    checkpoints.save(
+        folder / "checkpoints", checkpoint._replace(state=state, metrics=metrics), Extent()
+    )
+    return metrics
+
+
 def test_resuming_a_long_run_takes_a_small_multiple_of_its_metrics(folder):
-    rows, (_, arrays) = 60_000, checkpoints.restore(folder / "checkpoints")
-    metrics = {n: x.repeat(rows // 6, axis=0) for n, x in arrays.items() if "metrics/" in n}
-    aged = arrays | metrics | {"state/generation": np.array(rows, np.int32)}
-    checkpoints.save(folder / "checkpoints", rows, aged)
+    rows = 60_000
+    metrics = aged(folder, rows)
     tracemalloc.start()
     try:
         assert len(train(tiny(generations=rows + 1), run_dir=folder).metrics["kl"]) == rows + 1

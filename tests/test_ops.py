@@ -5,8 +5,7 @@ import pytest
 from scipy import stats
 
 from epo_jax import Evolution
-from epo_jax.algorithms.epo.optimizers import scheduled
-from epo_jax.algorithms.epo.plan import make_plan
+from epo_jax.algorithms import EPO
 from epo_jax.ops import distributions, genetics
 from epo_jax.ops.linalg import matmul
 from epo_jax.ops.policy_losses import POLICY_LOSSES, normalize_advantages
@@ -129,5 +128,6 @@ def test_a_failed_gene_is_replaced_and_the_fittest_kept(population, failure):
     [("constant", [1, 1, 1]), ("linear", [1, 0.75, 0]), ("cosine", [1, 0.85355, 0])],
 )
 def test_schedules(schedule, rates):
-    plan = make_plan(tiny(generations=8, schedule=schedule, learning_rate=1), 1, 2**32)
-    np.testing.assert_allclose([scheduled(plan, n, 1.0) for n in (0, 2, 11)], rates, atol=1e-5)
+    plan = EPO.create(tiny(generations=8, schedule=schedule, learning_rate=1), 1, 2**32)
+    states = [plan.schedule.start_generation(1.0, n / plan.generations) for n in (0, 2, 11)]
+    np.testing.assert_allclose([x.learning_rate_scale for x in states], rates, atol=1e-5)

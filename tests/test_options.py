@@ -12,12 +12,10 @@ import epo_jax
 from benchmarks.skills import SKILLS, endpoints, told_apart
 from epo_jax import Diversity, Evolution, GeneLearning, Master, ShrinkAndPerturb, build
 from epo_jax.addons.diversity import look_back
+from epo_jax.agents.trajectory import Trajectory
+from epo_jax.algorithms import EPO
 from epo_jax.algorithms.epo.losses import loss
-from epo_jax.algorithms.epo.master import by_column, relabel_for_master
-from epo_jax.algorithms.epo.optimizers import adapted
-from epo_jax.algorithms.epo.plan import make_plan
 from epo_jax.algorithms.epo.targets import estimate
-from epo_jax.data.rollout import Trajectory
 from tests.helpers import assert_same_bits, random_batch, tiny, train
 from tests.probes import Probe
 
@@ -55,21 +53,23 @@ def test_diversity_warms_up_restarts_and_stays_out_of_returns():
     spans = [float(state.policy.value_range.width) for state in states[1:]]
     assert spans[:2] == pytest.approx([1, 1]) and spans[2] > 2
 
-    old, new = (state.learner for state in states[-2:])
-    assert (old.addons["diversity"].kept, new.addons["diversity"].kept) == (3, 0)
-    for learner, fresh in ((old, False), (new, True)):
-        params = learner.addons["diversity"].params
+    old, new = (state.shared for state in states[-2:])
+    assert (old.addons["diversity"].shared, new.addons["diversity"].shared) == (3, 0)
+    for shared, fresh in ((old, False), (new, True)):
+        params = shared.addons["diversity"].params
         assert fresh == (not params["final_norm"].any() and not params["age_bias"].any())
         assert fresh == (
-            not any(x.any() for x in jax.tree.leaves(learner.optimizer_states["diversity"]))
+            not any(x.any() for x in jax.tree.leaves(shared.learner.optimizer_states["diversity"]))
         )
 
 
-def test_a_time_gap_reaches_into_the_last_window_and_never_across_an_end():
+def test_a_time_gap_reaches_into_the_last_rollout_and_never_across_an_end():
     time = np.array([5, 6, 0, 1, 2, 3, 4]).reshape(7, 1, 1)
     blank = dict.fromkeys(field.name for field in dataclasses.fields(Trajectory))
-    window = Trajectory(**blank | {"time": time, "observation": np.arange(7.0).reshape(7, 1, 1, 1)})
-    earlier, past = look_back(window, np.array([-3.0, -2, -1]).reshape(1, 1, 3, 1))
+    trajectory = Trajectory(
+        **blank | {"time": time, "observation": np.arange(7.0).reshape(7, 1, 1, 1)}
+    )
+    earlier, past = look_back(trajectory, np.array([-3.0, -2, -1]).reshape(1, 1, 3, 1))
     assert earlier.ravel().tolist() == [-3, -2, 2, 2, 2, 2, 3]
     assert past.ravel().tolist() == [4, 5, 6]
 
@@ -77,7 +77,7 @@ def test_a_time_gap_reaches_into_the_last_window_and_never_across_an_end():
 def test_sampled_latents_are_fresh_each_episode_and_users_can_bring_their_own():
     config = tiny(Probe(), sampled_latents=True, num_envs=512, rollout_length=2, gene_size=3)
     states, _ = states_of(config, 2)
-    first, same, second = (np.asarray(state.slots.latent) for state in states)
+    first, same, second = (np.asarray(state.per_device.rollout.latent) for state in states)
     np.testing.assert_array_equal(first, same)  # episodes last 3 steps
     drawn = np.concatenate([first, second]).ravel()
     assert len(set(drawn)) > 0.99 * len(drawn)
@@ -96,7 +96,7 @@ def test_shrinking_waits_a_period_and_takes_the_averaged_critic_along():
     assert_same_bits([kernels[0], kernels[3]], [kernels[2], kernels[4]])
     assert float(np.std(kernels[3] - kernels[2] / 2)) == pytest.approx(0.01, rel=0.3)
     assert_same_bits(
-        states[3].learner.average_critic[0]["critic"], states[3].policy.params["critic"]
+        states[3].shared.learner.average_critic.params["critic"], states[3].policy.params["critic"]
     )
 
 
@@ -135,51 +135,56 @@ def test_genes_keep_learning_after_a_selection_and_the_spread_loss_parts_them():
 def test_a_follower_that_equals_the_master_gives_the_on_policy_loss():
     plain = tiny(num_genes=2, entropy_weight=0, evolution=None)
     policy = states_of(plain, 0)[0][0].policy
-    policy = policy.select(np.zeros(2, int))
+    policy = policy.replace(genome=policy.genome.take(np.zeros(2, int)))
     batch = jax.tree.map(lambda x: x.repeat(2, axis=2), random_batch(policy, (4, 4, 1)))
-    actor = policy.run(batch.steps.observation)["actor"].output
-    batch = batch.replace(steps=batch.steps.replace(log_prob=actor.log_prob(batch.steps.action)))
+    actor = policy.agent.unroll(policy.params, policy.genome, {}, batch.trajectory).distribution
+    batch = batch.replace(
+        trajectory=batch.trajectory.replace(log_prob=actor.log_prob(batch.trajectory.action))
+    )
     later = policy.replace(params=jax.tree.map(lambda x: 3 * x, policy.params))
-    later = later.replace(value_range=policy.value_range.cover(batch.target))
+    later = later.replace(
+        agent=later.agent.replace(value_range=policy.value_range.cover(batch.target))
+    )
 
     @jax.jit
     def measure(plan, batch):
-        batch = relabel_for_master(plan.config, policy, batch, KEY)
-        return loss(plan, later, {}, batch, batch.advantage, KEY)[0], batch.advantage.shape[-1]
+        batch = plan.population.relabel(policy, batch, 0.95, KEY)
+        return loss(plan, later, {}, batch, KEY, 0)[0], batch.advantage.shape[-1]
 
     mastered = dataclasses.replace(plain, master=Master(entropy_weight=0))
     (expected, _), (found, columns) = (
-        measure(make_plan(c, 1, 2**32), batch) for c in (plain, mastered)
+        measure(EPO.create(c, 1, 2**32), batch) for c in (plain, mastered)
     )
     assert columns == 3 and float(found) == pytest.approx(float(expected), rel=1e-5)
 
 
 @pytest.mark.parametrize("trace", [0.0, 0.9])
-def test_a_lent_steps_trace_is_cut_as_far_as_the_master_disagrees(trace):
+def test_a_relabelled_steps_trace_is_cut_as_far_as_the_master_disagrees(trace):
     config = tiny(master=Master(trace=trace), gamma=0.8, value_range=(-9, 9))
-    plan, policy = make_plan(config, 1, 2**32), states_of(tiny(), 0)[0][0].policy
+    plan, policy = EPO.create(config, 1, 2**32), states_of(tiny(), 0)[0][0].policy
 
     @jax.jit
     def measure(plan, batch):
-        batch = relabel_for_master(
-            plan.config, policy, batch.replace(value=None, advantage=None), KEY
+        batch = plan.population.relabel(policy, batch, 0.95, KEY)
+        genome, last = (
+            plan.population.by_column(policy.genome),
+            batch.trajectory.next_observation[-1],
         )
-        mastered = by_column(plan.config, policy)
-        last = mastered.values(batch.steps.next_observation[-1])[0]
-        return estimate(plan, mastered, batch)[0], last
+        last = policy.agent.value(policy.params, genome, {}, last)
+        return estimate(plan, policy, batch)[0], last
 
     batch, following = jax.tree.map(
         lambda x: np.asarray(x)[..., -1] if x.shape[-1:] == (5,) else x,
         measure(plan, random_batch(policy, (16, 4, 4))),
     )
-    assert batch.weight.min() < 0.9 and batch.weight.max() > 1.1
+    assert batch.importance.min() < 0.9 and batch.importance.max() > 1.1
     advantage = agreement = 0
     for t in reversed(range(16)):
-        going = 0.8 * ~batch.steps.terminated[t]
-        error = batch.steps.reward[t] + going * following - batch.value[t]
+        going = 0.8 * ~batch.trajectory.terminated[t]
+        error = batch.trajectory.reward[t] + going * following - batch.value[t]
         advantage = error + going * trace * agreement * advantage
         np.testing.assert_allclose(batch.advantage[t], advantage, atol=1e-5)
-        following, agreement = batch.value[t], np.minimum(batch.weight[t], 1)
+        following, agreement = batch.value[t], np.minimum(batch.importance[t], 1)
 
 
 def test_a_follower_far_wider_than_the_master_gives_finite_gradients():
@@ -191,8 +196,9 @@ def test_a_follower_far_wider_than_the_master_gives_finite_gradients():
 
 def test_the_learning_rate_adapts_to_the_kl_within_its_bounds():
     config = tiny(learning_rate=1e-3, schedule="kl", generations=6)
-    paces = [adapted(config, 1.0, kl) for kl in (0.033, 0.016, 0.007)]
-    np.testing.assert_allclose(paces, [1 / 1.5, 1, 1.5])
+    schedule = EPO.create(config, 1, 2**32).schedule
+    scales = [schedule.adapted(1.0, kl) for kl in (0.033, 0.016, 0.007)]
+    np.testing.assert_allclose(scales, [1 / 1.5, 1, 1.5])
     np.testing.assert_allclose(
         train(config).metrics["learning_rate"][[0, -1]], [2.25e-3, 1e-2], rtol=1e-5
     )
@@ -203,5 +209,5 @@ def test_the_learning_rate_adapts_to_the_kl_within_its_bounds():
 @pytest.mark.parametrize("recipe", ["default", "ppo", "torch", "paper"])
 def test_every_preset_is_a_config_that_fits(recipe):
     for env in [*epo_jax.presets.TUNED, "Catch-bsuite"]:
-        plan = make_plan(epo_jax.preset(env, recipe), 2, 2**34)
+        plan = EPO.create(epo_jax.preset(env, recipe), 2, 2**34)
         assert plan.config.num_genes == 1 if recipe == "ppo" else plan.config.num_genes >= 8

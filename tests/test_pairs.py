@@ -20,7 +20,7 @@ from epo_jax import (
     PowerLaw,
     ShrinkAndPerturb,
 )
-from epo_jax.algorithms.epo.plan import make_plan
+from epo_jax.algorithms import EPO
 from tests.helpers import assert_finite, tiny, train
 from tests.probes import Canvas
 
@@ -93,14 +93,21 @@ def test_pairs_that_no_cover_holds_are_refused():
     assert len(left) == len(POOLED) + 1
     for pair in left:
         with pytest.raises(ConfigError):
-            make_plan(config_with(pair), 1, 2**32)
+            EPO.create(config_with(pair), 1, 2**32)
 
 
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("cover", range(len(COVERS)))
 def test_covers_train(cover, devices):
     result = train(config_with(COVERS[cover]), devices=devices)
-    assert_finite((result.state.learner, result.policy.params, result.policy.genes))
+    assert_finite(
+        (
+            result.state.shared.learner,
+            result.state.shared.addons,
+            result.policy.params,
+            result.policy.genes,
+        )
+    )
     assert (result.metrics["kl"] > 0).all()
-    for leaf in jax.tree.leaves(result.state.replace(slots=None)):
+    for leaf in jax.tree.leaves(result.state.replace(per_device=None)):
         assert len({shard.data.tobytes() for shard in leaf.addressable_shards}) == 1

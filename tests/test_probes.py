@@ -78,7 +78,8 @@ def test_continuous_actions_are_in_the_environments_units(head):
     config = tiny(env, 150, continuous_head=head, learning_rate=0.01, entropy_weight=0)
     policy = train(config).policy
     np.testing.assert_allclose(policy.act(START)[0], [12, -0.5], atol=0.25)
-    sampled, _ = policy.replace(temperature=1e3).act(np.zeros((999, 1)), key=jax.random.key(0))
+    hot = policy.replace(agent=policy.agent.replace(temperature=1e3))
+    sampled, _ = hot.act(np.zeros((999, 1)), key=jax.random.key(0))
     assert (sampled >= np.array([4, -1])).all() and (sampled <= np.array([14, 1])).all()
     assert sampled.std(axis=0).min() > 0.1
 

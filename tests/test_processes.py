@@ -1,6 +1,7 @@
 """What only other processes can show: kills, signals and several hosts."""
 
 import json
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,7 +14,8 @@ import pytest
 
 import epo_jax
 from benchmarks import kills
-from epo_jax.store.checkpoints import digest, generations, to_arrays
+from epo_jax.store.arrays import digest, to_arrays
+from epo_jax.store.checkpoints import generations
 from epo_jax.store.tables import read_csv
 
 ROOT = Path(__file__).parents[1]
@@ -101,7 +103,7 @@ jax.distributed.initialize(
     address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
 )
 import epo_jax
-from epo_jax.store.checkpoints import digest, to_arrays
+from epo_jax.store.arrays import digest, to_arrays
 from tests.helpers import tiny
 
 def run(generations, **options):
@@ -115,7 +117,7 @@ try:
     run(3, run_dir=folder)
 except epo_jax.ConfigError as error:
     refusal = str(error)
-digests = [digest(to_arrays(x)) for x in (whole, resumed, resumed.policy, resumed.state.slots)]
+digests = [digest(to_arrays(x)) for x in (whole, resumed, resumed.policy, resumed.state.per_device)]
 run(2, run_dir=folder + "-own", devices=jax.local_devices())
 print(json.dumps([*digests, refusal]), flush=True)
 run(10**6, callback=lambda row: index == 1 and os.kill(os.getpid(), signal.SIGTERM))
@@ -144,10 +146,15 @@ def test_two_hosts_train_save_resume_and_agree(tmp_path):
     assert [host.returncode for host in hosts] == [-signal.SIGTERM] * 2
     assert [epo_jax.load(tmp_path / f"{i}-own").state.generation for i in (0, 1)] == [2, 2]
     assert first[2] == second[2] and first[3] != second[3]
-    assert not (tmp_path / "1").exists()
+    assert digest(to_arrays(epo_jax.load(tmp_path / "0").policy)) == first[2]
+
+    # Each has written its own devices' state. Put together, it is the whole run's.
+    parts = sorted(path for path in (tmp_path / "1").rglob("*") if path.is_file())
+    assert {path.name for path in parts} == {"4.host-1.npz", "12.host-1.npz"}
+    for path in parts:
+        shutil.copy(path, tmp_path / "0" / "checkpoints")
     loaded = epo_jax.load(tmp_path / "0")
-    assert digest(to_arrays(loaded.policy)) == first[2]
-    assert len(np.unique(loaded.state.slots.observation[:, 0, 0, 0])) == 4
+    assert len(np.unique(loaded.state.per_device.rollout.observation[:, 0, 0, 0])) == 4
 
 
 EARLY = """

@@ -8,7 +8,7 @@ import pytest
 
 import epo_jax
 from epo_jax import ConfigError, ESConfig, Network
-from epo_jax.algorithms.es.plan import make_plan
+from epo_jax.algorithms import ES
 from epo_jax.algorithms.es.scoring import play_members
 from epo_jax.ops.strategies import novelty, pair_weights
 from examples import maze
@@ -55,11 +55,13 @@ def test_taking_turns_changes_no_outcome():
         variant="ns",
         behavior=lambda episode: episode.observations[60],
     )
-    plan = make_plan(config, 1, 2**30)
+    plan = ES.create(config, 1, 2**30)
     policy = epo_jax.build(config, devices=jax.devices()[:1]).init(KEY).policy
     members = jax.tree.map(lambda x: jax.random.normal(KEY, (11, *x.shape)), policy.params)
     together, in_turns = (
-        jax.jit(play_members)(plan.replace(lanes=lanes), policy, members, jax.random.split(KEY))
+        jax.jit(play_members)(
+            plan.replace(lanes=lanes), policy.agent, members, jax.random.split(KEY)
+        )
         for lanes in (None, 4)
     )
     assert together.steps.min() < 200 and together.steps.max() == 1000
@@ -83,12 +85,12 @@ def test_flat_rewards_give_no_gradient_and_only_live_steps_count():
     init, step = epo_jax.build(config, devices=jax.devices()[:1])
     before = init(KEY)
     after, metrics = step(before)
-    assert_same_bits(after.members.params, before.members.params)
+    assert_same_bits(after.shared.members.params, before.shared.members.params)
     assert metrics["new_steps"] == 3 * (2 * 22 + 8)
-    np.testing.assert_array_equal(after.archive[:5], [[7, 3, 2]] * 4 + [[0, 0, 0]])
+    np.testing.assert_array_equal(after.shared.archive[:5], [[7, 3, 2]] * 4 + [[0, 0, 0]])
     after, _ = step(after)  # the first generation only finds how far observations reach
     np.testing.assert_allclose(
-        [after.moments.mean[0], after.moments.variance[0]], [2 / 3, 2 / 9], rtol=1e-5
+        [after.shared.moments.mean[0], after.shared.moments.variance[0]], [2 / 3, 2 / 9], rtol=1e-5
     )
 
 

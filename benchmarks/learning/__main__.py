@@ -74,7 +74,7 @@ def main() -> None:
                 work(folder, config, row, wait=False)
         jax.clear_caches()  # hundreds of programs would fill the memory
 
-    print("Interquartile mean [95% interval], seeds at the target, median seconds a run.\n")
+    print("Interquartile mean [95% interval], seeds that solve it, median seconds a run.\n")
     for suite, rows in suites.items():
         runs = {
             name: {

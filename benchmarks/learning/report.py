@@ -28,7 +28,7 @@ def table(rows: dict[str, Row], runs: Runs) -> str:
         return f"{middle} [{low}, {high}]{reached}, {seconds:.0f} s"
 
     targeted = any(row.target is not None for row in rows.values())
-    header = ["", *["Target"] * targeted, *next(iter(runs.values()))]
+    header = ["", *["Solved at"] * targeted, *next(iter(runs.values()))]
     lines = [header, ["---"] * len(header)]
     for name, row in rows.items():
         target = ["" if row.target is None else str(row.target)] * targeted

@@ -85,14 +85,12 @@ def rare_rewards() -> dict[str, Row]:
 
 def presets() -> dict[str, Row]:
     """Breakout gets ten seeds too, since its runs end on one of a few plateaus."""
-    targets = dict(zip(TUNED, [500, -80, -155, -105, 93, 56, 30, 160, 60], strict=True))
     return {
         env: Row(
             {"EPO": preset(env), "PPO": preset(env, "ppo")},
             5 if "MinAtar" in env and "Breakout" not in env else 10,
-            target,
         )
-        for env, target in targets.items()
+        for env in TUNED
     }
 
 

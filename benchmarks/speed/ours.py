@@ -42,9 +42,11 @@ def prepare(name: str, cpu_devices: int = 1, seeds: int = 1, devices: int | None
 
 def details(config: epo_jax.Config, result: epo_jax.Result) -> dict[str, float]:
     """One device's rollout time, the arithmetic of a step, and what the machine could do."""
-    policy, slots = result.policy, jax.tree.map(lambda x: x[0], jax.device_get(result.state.slots))
-    play = jax.jit(collect, static_argnums=3)
-    rollout = best_seconds(lambda: play(policy, slots, jax.random.key(0), config.rollout_length))
+    policy, length = result.policy, config.rollout_length
+    state = jax.tree.map(lambda x: x[0], jax.device_get(result.state.per_device.rollout))
+    inputs = policy.env, policy.agent, policy.params, policy.genome, state, jax.random.key(0)
+    play = jax.jit(functools.partial(collect, length=length))
+    rollout = best_seconds(lambda: play(*inputs))
 
     # A pass costs 2 operations a weight, and a gradient 6, less the first layer's 2 for its input.
     flops = 0
@@ -55,8 +57,7 @@ def details(config: epo_jax.Config, result: epo_jax.Result) -> dict[str, float]:
             flops += kernel.size * (2 + config.epochs * (4 if first else 6))
     square = jnp.ones((2048, 2048))
     return {
-        "rollout_seconds_a_step": rollout
-        / (slots.time.size * config.rollout_length * jax.device_count()),
+        "rollout_seconds_a_step": rollout / (state.time.size * length * jax.device_count()),
         "flops_a_step": flops,
         "machine_flops": 2 * 2048**3 / best_seconds(lambda: square @ square),
         "device_bytes": (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),

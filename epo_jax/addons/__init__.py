@@ -4,7 +4,17 @@ from epo_jax.addons.augment import Augment
 from epo_jax.addons.curiosity import Curiosity
 from epo_jax.addons.diversity import Diversity
 from epo_jax.addons.plasticity import ShrinkAndPerturb
-from epo_jax.addons.protocol import AddOn
+from epo_jax.addons.protocol import AddOn, AddOnOutput, AddOnState, Context
 from epo_jax.addons.spr import SPR
 
-__all__ = ["SPR", "AddOn", "Augment", "Curiosity", "Diversity", "ShrinkAndPerturb"]
+__all__ = [
+    "SPR",
+    "AddOn",
+    "AddOnOutput",
+    "AddOnState",
+    "Augment",
+    "Context",
+    "Curiosity",
+    "Diversity",
+    "ShrinkAndPerturb",
+]

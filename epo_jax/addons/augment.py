@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from epo_jax.addons.protocol import AddOn
-from epo_jax.agents.policy import Policy
-from epo_jax.envs import Environment
+from epo_jax.addons.protocol import AddOn, Context
+from epo_jax.data.batch import Batch
+from epo_jax.envs import Task
 from epo_jax.ops import images
 from epo_jax.ops.randomness import noise
 from epo_jax.settings import ConfigError, Count
@@ -30,7 +30,7 @@ class Augment(AddOn):
     reach: Count | None = None
     """The most pixels that a crop shifts by. None is a twentieth of the shorter side."""
 
-    def check(self, env: Environment, latents: bool) -> None:
+    def check(self, env: Task, has_genes: bool) -> None:
         image = env.observations.image
         if image is None:
             raise ConfigError("augment needs observations that are one picture. Use augment=None.")
@@ -48,8 +48,8 @@ class Augment(AddOn):
                 f"{image}. 'crop', 'cutout' or 'flip' would work."
             )
 
-    def change(self, policy: Policy, observations: Array, key: Array) -> Array:
-        space = policy.env.observations
+    def transform(self, batch: Batch, key: Array, context: Context) -> Batch:
+        space, observations = context.policy.env.observations, batch.trajectory.observation
         image, scale = space.image, space.parts[0].scale
         assert image is not None
         kinds = [kind for kind in images.DRAWS if kind in self.kinds]
@@ -57,12 +57,14 @@ class Augment(AddOn):
         reach = self.reach or math.ceil(min(image[:2]) / 20)
 
         def augment(picture: Array, draws: Array) -> Array:
-            for kind, own in zip(kinds, jax.lax.split(draws, counts), strict=True):
-                picture = getattr(images, kind)(picture, own, *[reach] * kind.endswith("crop"))
+            for kind, numbers in zip(kinds, jax.lax.split(draws, counts), strict=True):
+                options = {"reach": reach} if kind.endswith("crop") else {}
+                picture = getattr(images, kind)(picture, numbers, **options)
             return picture
 
         count = math.prod(observations.shape[-3:-1])  # any axis before these is time
         pictures = observations.reshape(-1, count, *image).astype(jnp.float32) / scale
         draws = noise(jax.random.uniform, key, (count, sum(counts)))
         changed = jax.vmap(jax.vmap(augment), (0, None))(pictures, draws)
-        return scale * changed.reshape(observations.shape)
+        changed = scale * changed.reshape(observations.shape)
+        return batch.replace(trajectory=batch.trajectory.replace(observation=changed))

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from epo_jax.addons.protocol import AddOnOutput, AddOnState, Learning
-from epo_jax.agents.policy import Policy
-from epo_jax.data.rollout import RolloutState, Trajectory
+from epo_jax.addons.protocol import AddOnOutput, AddOnState, Context, Learning
+from epo_jax.agents.protocol import AgentOutput
+from epo_jax.agents.trajectory import Trajectory
+from epo_jax.data.batch import Batch
 from epo_jax.envs.spaces import Actions, Continuous, MultiDiscrete
-from epo_jax.networks.encoders import Encoder
 from epo_jax.networks.layers import MLP, new_params
 from epo_jax.ops.linalg import log_softmax
 from epo_jax.ops.statistics import RunningMoments
@@ -28,7 +28,7 @@ class Features(nn.Module):
     """Observations to the space in which predictions are made."""
 
     width: int
-    encoder: Encoder | None
+    encoder: nn.Module | None
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -75,76 +75,65 @@ class Curiosity(Learning):
         models = self.models if self.method in ("micm", "disagreement") else 1
         return self.width * (features + self.width * (3 + 2 * models)), self.width * (2 + models)
 
-    def start(self, key: Array, policy: Policy, slots: RolloutState) -> tuple[AddOnState, Any]:
-        network, x = self.network(policy), policy.normalize(slots.observation[0, 0])
+    def init(self, key: Array, context: Context) -> AddOnState:
+        network, x = self.network(context), jnp.zeros(context.observation_size, jnp.float32)
         if self.method == "rnd":
             params = new_params(key, {"learnt": (network, x), "frozen": (network, x)})
         else:
-            action = jnp.zeros(policy.env.actions.size, jnp.float32)
+            action = jnp.zeros(context.action_size, jnp.float32)
             params = new_params(key, {"learnt": (network, x, action, x)})
-        sums = jnp.zeros(slots.time.shape, jnp.float32)
-        kept = {"frozen": params.get("frozen"), "moments": RunningMoments.guess(sums[..., None])}
-        return AddOnState(params["learnt"], kept), sums
+        sums = jnp.zeros(context.shape, jnp.float32)  # of discounted surprise
+        shared = {"frozen": params.get("frozen"), "moments": RunningMoments.guess(sums[..., None])}
+        return AddOnState(params["learnt"], shared, sums)
 
-    def read(
-        self,
-        own: AddOnState,
-        carried: Any,
-        policy: Policy,
-        window: Trajectory,
-        key: Array,
-        axis: str | None,
+    def on_rollout(
+        self, state: AddOnState, trajectory: Trajectory, key: Array, context: Context
     ) -> AddOnOutput:
-        surprise = self.surprise(own, policy, window, key)
-        carried, sums = jax.lax.scan(lambda s, x: (self.discount * s + x,) * 2, carried, surprise)
-        moments = own.kept["moments"].update(sums[..., None], axis)
+        def add(total: Array, surprise: Array) -> tuple[Array, Array]:
+            total = self.discount * total + surprise
+            return total, total
+
+        surprise = self.surprise(state, trajectory, key, context)
+        last, sums = jax.lax.scan(add, state.per_env, surprise)
+        moments = state.shared["moments"].update(sums[..., None], context.axis)
         bonus = self.weight * surprise * jax.lax.rsqrt(moments.variance[0] + 1e-12)
-        return AddOnOutput(own._replace(kept=own.kept | {"moments": moments}), carried, bonus)
+        state = state.replace(shared=state.shared | {"moments": moments}, per_env=last)
+        return AddOnOutput(state, bonus)
 
-    def losses(
-        self,
-        own: AddOnState,
-        policy: Policy,
-        steps: Trajectory,
-        notes: Any,
-        hidden: Array,
-        axis: str | None,
-    ) -> dict[str, Array]:
-        guesses, truth, guessed_action = self._predict(own, policy, steps)
-        loss = jnp.square(guesses - truth).mean()
-        if guessed_action is not None:
-            inverse = _action_error(policy.env.actions, guessed_action, steps.action).mean()
-            loss = self.forward_share * loss + (1 - self.forward_share) * inverse
-        return {"curiosity_loss": loss}
+    def loss(
+        self, state: AddOnState, batch: Batch, outputs: AgentOutput, key: Array, context: Context
+    ) -> Array:
+        steps = batch.trajectory
+        guesses, truth, guessed_action = self._predict(state, steps, context)
+        forward = jnp.square(guesses - truth).mean()
+        if guessed_action is None:
+            return forward
+        inverse = _action_error(context.policy.env.actions, guessed_action, steps.action).mean()
+        return self.forward_share * forward + (1 - self.forward_share) * inverse
 
-    def network(self, policy: Policy) -> Features | Dynamics:
-        encoder = next(map(policy.encoder, policy.encoders), None)
-        features = Features(self.width, encoder)
+    def network(self, context: Context) -> Features | Dynamics:
+        features = Features(self.width, context.policy.agent.encoder)
         if self.method == "rnd":
             return features
         return Dynamics(features, 1 if self.method == "icm" else self.models)
 
-    def surprise(self, own: AddOnState, policy: Policy, steps: Trajectory, key: Array) -> Array:
+    def surprise(self, state: AddOnState, steps: Trajectory, key: Array, context: Context) -> Array:
         """The bonus at each step, before any scaling."""
-        guesses, truth, _ = self._predict(own, policy, steps)
+        guesses, truth, _ = self._predict(state, steps, context)
         if self.method == "disagreement":
             return guesses.var(axis=0).mean(axis=-1)
         member = jax.random.randint(key, (), 0, len(guesses)) if len(guesses) > 1 else 0
         return jnp.square(guesses[member] - truth).mean(axis=-1)
 
-    def _predict(self, own: AddOnState, policy: Policy, steps: Trajectory) -> Any:
+    def _predict(self, state: AddOnState, steps: Trajectory, context: Context) -> Any:
         """Guesses of some features, [models, ...], the true ones, and perhaps a guessed action."""
-        network, after = self.network(policy), policy.normalize(steps.next_observation)
+        network, before, after = self.network(context), steps.observation, steps.next_observation
+        if context.policy.agent.encoder is None:  # an encoder reads them raw
+            before, after = context.normalize(before), context.normalize(after)
         if self.method == "rnd":
-            found: Any = [
-                network.apply({"params": p}, after) for p in (own.params, own.kept["frozen"])
-            ]
-            return found[0][None], found[1], None
-        before, action = (
-            policy.normalize(steps.observation),
-            policy.env.actions.encode(steps.action),
-        )
-        return network.apply({"params": own.params}, before, action, after)
+            guess: Any = network.apply({"params": state.params}, after)
+            return guess[None], network.apply({"params": state.shared["frozen"]}, after), None
+        return network.apply({"params": state.params}, before, context.encode(steps.action), after)
 
 
 def _action_error(space: Actions, guess: Array, action: Array) -> Array:

@@ -7,13 +7,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from epo_jax.addons.discriminator import Discriminator
-from epo_jax.addons.protocol import AddOnOutput, AddOnState, Learning
-from epo_jax.agents.policy import Policy
-from epo_jax.data.rollout import RolloutState, Trajectory
-from epo_jax.envs import Environment
+from epo_jax.addons.protocol import AddOnOutput, AddOnState, Context, Learning
+from epo_jax.agents.genome import LatentGenome
+from epo_jax.agents.protocol import AgentOutput
+from epo_jax.agents.trajectory import Trajectory
+from epo_jax.data.batch import Batch
+from epo_jax.envs import Task
 from epo_jax.envs.spaces import Continuous
 from epo_jax.networks.layers import new_params
 from epo_jax.ops.linalg import log_softmax
+from epo_jax.ops.lineage import Lineage
 from epo_jax.settings import ConfigError, Count, Layers, Natural, NonNegative
 
 
@@ -37,8 +40,8 @@ class Diversity(Learning):
     depth: Layers = 2
     """Layers of the discriminator."""
 
-    def check(self, env: Environment, latents: bool) -> None:
-        if not latents:
+    def check(self, env: Task, has_genes: bool) -> None:
+        if not has_genes:
             raise ConfigError(
                 "diversity has no genes to tell apart with num_genes=1. num_genes=8 would work."
             )
@@ -47,75 +50,71 @@ class Diversity(Learning):
         weights = self.width * (features + self.width * (3 + self.depth))
         return weights, self.width * self.depth + features * (1 + self.time_gap // 16)
 
-    def start(self, key: Array, policy: Policy, slots: RolloutState) -> tuple[AddOnState, Any]:
-        states = [policy.normalize(slots.observation)] * (2 if self.time_gap else 1)
-        actions = jnp.zeros((*slots.time.shape, policy.env.actions.size), jnp.float32)
-        inputs = self.network(policy), states, actions if policy.sampled_latents else None
-        past = (
-            jnp.repeat(slots.observation[:, :, None], self.time_gap - 1, 2)
-            if self.time_gap > 1
-            else None
-        )
-        return AddOnState(new_params(key, {"": inputs})[""], jnp.zeros((), jnp.int32)), past
+    def init(self, key: Array, context: Context) -> AddOnState:
+        def zeros(*size: int) -> Array:
+            return jnp.zeros(context.shape + size, jnp.float32)
 
-    def read(
-        self,
-        own: AddOnState,
-        carried: Any,
-        policy: Policy,
-        window: Trajectory,
-        key: Array,
-        axis: str | None,
+        states = [zeros(context.observation_size)] * (2 if self.time_gap else 1)
+        actions = zeros(context.action_size) if _is_sampled(context) else None
+        params = new_params(key, {"": (self.network(context), states, actions)})[""]
+        past = zeros(self.time_gap - 1, context.observation_size) if self.time_gap > 1 else None
+        age = jnp.zeros((), jnp.int32)
+        return AddOnState(params, shared=age, per_env=past)
+
+    def on_rollout(
+        self, state: AddOnState, trajectory: Trajectory, key: Array, context: Context
     ) -> AddOnOutput:
         earlier = None
-        if carried is not None:
-            earlier, carried = look_back(window, carried)
-        errors = self.errors(own.params, policy, window, earlier)
-        rewards = -errors if policy.sampled_latents else math.log(policy.num_genes) - errors
-        bonus = jnp.where(own.kept >= self.warm_up, self.weight * rewards, 0.0)
-        return AddOnOutput(own, carried, bonus, earlier)
+        if state.per_env is not None:
+            earlier, past = look_back(trajectory, state.per_env)
+            state = state.replace(per_env=past)
+        errors = self.errors(state.params, trajectory, earlier, context)
+        rewards = math.log(context.policy.num_genes) - errors  # sampled latents have one column
+        bonus = jnp.where(state.shared >= self.warm_up, self.weight * rewards, 0.0)
+        return AddOnOutput(state, bonus, aux=earlier)
 
-    def losses(
-        self,
-        own: AddOnState,
-        policy: Policy,
-        steps: Trajectory,
-        notes: Any,
-        hidden: Array,
-        axis: str | None,
-    ) -> dict[str, Array]:
-        return {"diversity_loss": self.errors(own.params, policy, steps, notes).mean()}
+    def loss(
+        self, state: AddOnState, batch: Batch, outputs: AgentOutput, key: Array, context: Context
+    ) -> Array:
+        return self.errors(state.params, batch.trajectory, batch.aux, context).mean()
 
-    def finish(self, own: AddOnState, policy: Policy) -> AddOnState:
-        return own._replace(kept=own.kept + 1)
+    def on_generation_end(
+        self, state: AddOnState, lineage: Lineage, context: Context
+    ) -> AddOnState:
+        return state.replace(shared=state.shared + 1)
 
-    def network(self, policy: Policy) -> Discriminator:
-        assert policy.genes is not None
-        outputs = policy.genes.shape[-1] if policy.sampled_latents else policy.num_genes
-        discrete = not isinstance(policy.env.actions, Continuous)
+    def network(self, context: Context) -> Discriminator:
+        genome = context.policy.genome
+        outputs = genome.gene_size if _is_sampled(context) else genome.size
+        discrete = not isinstance(context.policy.env.actions, Continuous)
         return Discriminator(outputs, self.width, self.depth, discrete)
 
     def errors(
-        self, params: Any, policy: Policy, steps: Trajectory, earlier: Array | None
+        self, params: Any, steps: Trajectory, earlier: Array | None, context: Context
     ) -> Array:
         """The discriminator's loss at each step."""
-        states = [steps.observation if earlier is None else earlier, steps.next_observation]
-        states = list(map(policy.normalize, states[: 2 if self.time_gap else 1]))
-        actions = None if steps.latent is None else policy.env.actions.encode(steps.action)
-        guesses: Any = self.network(policy).apply({"params": params}, states, actions)
+        states = [context.normalize(steps.observation if earlier is None else earlier)]
+        if self.time_gap:
+            states.append(context.normalize(steps.next_observation))
+        actions = None if steps.latent is None else context.encode(steps.action)
+        guesses: Any = self.network(context).apply({"params": params}, states, actions)
         if steps.latent is not None:
             return jnp.square(guesses - steps.latent).mean(axis=-1)
         return -jnp.diagonal(log_softmax(guesses), axis1=-2, axis2=-1)  # column g is gene g's
 
 
-def look_back(window: Trajectory, past: Array) -> tuple[Array, Array]:
+def _is_sampled(context: Context) -> bool:
+    return isinstance(context.policy.genome, LatentGenome)
+
+
+def look_back(steps: Trajectory, past: Array) -> tuple[Array, Array]:
     """For each step, the observation from n steps before, or its episode's first if that is later.
 
-    `past`, [environments, genes, n, features], holds the last n observations before the window.
-    Also returns the same for the next window.
+    `past`, [environments, genes, n, features], holds the last n observations before these steps.
+    Also returns the same for the next rollout.
     """
-    steps = past.shape[2]
-    observations = jnp.concatenate([jnp.moveaxis(past, 2, 0), window.observation])
-    times = jnp.arange(len(window.time))[:, None, None] + steps - jnp.minimum(window.time, steps)
+    n = past.shape[2]
+    observations = jnp.concatenate([jnp.moveaxis(past, 2, 0), steps.observation])
+    times = jnp.arange(len(steps.time))[:, None, None] + n - jnp.minimum(steps.time, n)
     earlier = jnp.take_along_axis(observations, times[..., None], axis=0)
-    return earlier, jnp.moveaxis(observations[-steps:], 0, 2)
+    return earlier, jnp.moveaxis(observations[-n:], 0, 2)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from epo_jax.addons.protocol import AddOn
+from epo_jax.addons.protocol import AddOn, Context
 from epo_jax.ops.weight_space import shrink_and_perturb
 from epo_jax.settings import Count, Fraction, NonNegative
 
@@ -20,9 +20,9 @@ class ShrinkAndPerturb(AddOn):
     perturb: NonNegative = 0.01
     """The deviation of the noise."""
 
-    def disturb(self, weights: Any, generation: Array, key: Array) -> Any:
+    def edit_weights(self, weights: Any, key: Array, context: Context) -> Any:
         return jax.lax.cond(
-            (generation + 1) % self.every == 0,
+            (context.generation + 1) % self.every == 0,
             lambda: shrink_and_perturb(key, weights, self.shrink, self.perturb),
             lambda: weights,
         )

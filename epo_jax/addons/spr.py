@@ -9,13 +9,15 @@ import optax
 from jax import Array
 
 from epo_jax.addons.discriminator import ActionEmbedding
-from epo_jax.addons.protocol import AddOnState, Learning
+from epo_jax.addons.protocol import AddOnState, Context, Learning
 from epo_jax.agents.policy import Policy
-from epo_jax.data.rollout import RolloutState, Trajectory
+from epo_jax.agents.protocol import AgentOutput
+from epo_jax.data.batch import Batch
 from epo_jax.envs.spaces import Continuous
 from epo_jax.networks.layers import MLP, Dense, new_params
 from epo_jax.ops.collectives import pooled_mean
 from epo_jax.ops.linalg import matmul, unit
+from epo_jax.ops.lineage import Lineage
 from epo_jax.settings import Count, Fraction, NonNegative
 
 
@@ -48,50 +50,44 @@ class SPR(Learning):
     def footprint(self, features: int, width: int) -> tuple[int, int]:
         return width * (3 * width + self.action_size), self.action_size
 
-    def start(self, key: Array, policy: Policy, slots: RolloutState) -> tuple[AddOnState, Any]:
-        sizes = policy.actor.network.width, policy.env.actions.size
-        inputs = self.network(policy), *(jnp.zeros(size, jnp.float32) for size in sizes)
-        params = new_params(key, {"": inputs})[""]
-        return AddOnState(params, followed(params, policy)), None
+    def init(self, key: Array, context: Context) -> AddOnState:
+        inputs = [jnp.zeros(n, jnp.float32) for n in (context.hidden_size, context.action_size)]
+        params = new_params(key, {"": (self.network(context), *inputs)})[""]
+        return AddOnState(params, shared=followed(params, context.policy))
 
-    def losses(
-        self,
-        own: AddOnState,
-        policy: Policy,
-        steps: Trajectory,
-        notes: Any,
-        hidden: Array,
-        axis: str | None,
-    ) -> dict[str, Array]:
-        actions = policy.env.actions.encode(steps.action)
-        predicted: Any = self.network(policy).apply({"params": own.params}, hidden, actions)
-        target = jax.lax.stop_gradient(_target(own.kept, policy, steps))
+    def loss(
+        self, state: AddOnState, batch: Batch, outputs: AgentOutput, key: Array, context: Context
+    ) -> Array:
+        steps, variables = batch.trajectory, {"params": state.params}
+        actions = context.encode(steps.action)
+        predicted: Any = self.network(context).apply(variables, outputs.hidden, actions)
+        target = jax.lax.stop_gradient(_target(state.shared, context.policy, batch))
         errors = 2 - (unit(predicted) * unit(target)).sum(axis=-1)
         going = ~steps.terminated
-        share = jnp.maximum(pooled_mean(going.mean(dtype=jnp.float32), axis), 1e-9)
-        return {"spr_loss": self.weight * jnp.where(going, errors, 0.0).mean() / share}
+        share = jnp.maximum(pooled_mean(going.mean(dtype=jnp.float32), context.axis), 1e-9)
+        return self.weight * jnp.where(going, errors, 0.0).mean() / share
 
-    def finish(self, own: AddOnState, policy: Policy) -> AddOnState:
-        current = followed(own.params, policy)
-        return own._replace(kept=optax.incremental_update(current, own.kept, 1 - self.decay))
+    def on_generation_end(
+        self, state: AddOnState, lineage: Lineage, context: Context
+    ) -> AddOnState:
+        current = followed(state.params, context.policy)
+        return state.replace(shared=optax.incremental_update(current, state.shared, 1 - self.decay))
 
-    def network(self, policy: Policy) -> Predictor:
-        return Predictor(self.action_size, not isinstance(policy.env.actions, Continuous))
+    def network(self, context: Context) -> Predictor:
+        return Predictor(self.action_size, not isinstance(context.policy.env.actions, Continuous))
 
 
 def followed(params: Any, policy: Policy) -> dict[str, Any]:
     """The weights that the target averages."""
-    weights = {"torso": policy.params["actor"]["torso"], "projection": params["projection"]}
-    return weights | ({"encoder": policy.params["encoder"]} if "actor" in policy.encoders else {})
+    weights = {"torso": policy.params["actor"].get("torso", {}), "projection": params["projection"]}
+    encoders = [group for group in policy.agent.groups_of("actor") if group != "actor"]
+    return weights | {group: policy.params[group] for group in encoders}
 
 
-def _target(average: dict[str, Any], policy: Policy, steps: Trajectory) -> Array:
-    actor = policy.params["actor"] | {"torso": average["torso"]}
-    averaged = policy.given(steps.latent).replace(params=average | {"actor": actor})
-    recalls = {}
-    if size := policy.memory_sizes.get("actor"):  # the torso lies below it, so any state will do
-        recalls["actor"] = steps.recall(jnp.zeros((*steps.time.shape[1:], size), jnp.float32))
-    hidden = averaged.run(steps.next_observation, recalls, only="actor")["actor"].hidden
-    return matmul(hidden.reshape(-1, hidden.shape[-1]), average["projection"]["kernel"]).reshape(
-        hidden.shape
-    )
+def _target(average: dict[str, Any], policy: Policy, batch: Batch) -> Array:
+    params = average | {"actor": policy.params["actor"] | {"torso": average["torso"]}}
+    following = batch.trajectory.replace(observation=batch.trajectory.next_observation)
+    # The torso lies below any recurrent layer, so that one's state is of no account.
+    outputs = policy.agent.for_acting().unroll(params, policy.genome, batch.first_memory, following)
+    rows = outputs.hidden.reshape(-1, outputs.hidden.shape[-1])
+    return matmul(rows, average["projection"]["kernel"]).reshape(outputs.hidden.shape)

@@ -1,27 +1,25 @@
-"""What the algorithms' configs, plans and metrics have in common."""
+"""What the algorithms' configs, checks and metrics have in common."""
 
 import dataclasses
+import itertools
 from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from epo_jax.envs import Environment, EnvSettings
+from epo_jax.envs import EnvSettings, Task
 from epo_jax.envs.spaces import Continuous
 from epo_jax.networks import Network
 from epo_jax.ops.statistics import all_finite
 from epo_jax.settings import ConfigError, NonNegative, Positive, is_tracer
 
-DEVICE_AXIS = "devices"
 FAULTS = ("", "an observation", "a reward", "the weights")
 """What the metric `fault` indexes: where a NaN or an infinity first showed."""
 
-Metrics = dict[str, Array]
 AnyConfig = TypeVar("AnyConfig", bound="AgentSettings")
 
 
@@ -55,38 +53,17 @@ class AgentSettings(EnvSettings):
             )
 
 
-class BasePlan(struct.PyTreeNode):
-    """What a generation needs besides its state. Runs with equal static parts share a program."""
-
-    config: Any
-    env: Environment
-    generations: Array
-    devices: int = struct.field(pytree_node=False)
-    # Digests of the user's functions, which compare by identity and so hide their edits.
-    code: tuple[str, ...] = struct.field(pytree_node=False, default=(), kw_only=True)
-
-    @property
-    def axis(self) -> str | None:
-        return DEVICE_AXIS if self.devices > 1 else None
-
-    @property
-    def steps_per_generation(self) -> int | None:
-        """None if it varies."""
-        return None
-
-
 def canonicalize(config: AnyConfig, **resolved: Any) -> AnyConfig:
     """The config with float32 leaves and no environment, so that equal runs compile once."""
     config = dataclasses.replace(config, env=None, env_kwargs=None, env_params=None, **resolved)
     return jax.tree_util.tree_map_with_path(_scalar, config)
 
 
-def check_fit(config: AgentSettings, env: Environment, networks: dict[str, Network]) -> None:
+def check_fit(config: AgentSettings, env: Task, networks: dict[str, Network]) -> None:
     """Refuse networks that cannot serve this environment."""
     image = env.observations.image
     for role, network in networks.items():
-        # Many channels over few rows is a stack of frames that comes first.
-        if network.encoder and (image is None or image[0] <= 12 < 16 < image[2] == image[1]):
+        if network.encoder == "conv" and (image is None or _has_channels_first(image)):
             shapes = ", ".join(str(part.shape) for part in env.observations.parts)
             raise ConfigError(
                 f"{role}.encoder='conv' needs one picture, [height, width] or [height, width, "
@@ -104,8 +81,10 @@ def check_fit(config: AgentSettings, env: Environment, networks: dict[str, Netwo
 
 def weights_of(network: Network, features: int, outputs: int) -> int:
     """About how many a network has."""
-    layers = network.depth * (8 if network.torso == "lime" else 1) + 8 * bool(network.memory)
-    return network.width * (features + network.width * layers + outputs)
+    first, last = network.widths[0], network.widths[-1]
+    hidden = sum(a * b for a, b in itertools.pairwise((first, *network.widths)))
+    hidden *= 8 if network.torso == "lime" else 1
+    return features * first + hidden + 8 * last * last * bool(network.memory) + last * outputs
 
 
 def check_memory(needs: dict[str, float], memory: float) -> None:
@@ -120,19 +99,25 @@ def check_memory(needs: dict[str, float], memory: float) -> None:
 
 
 def make_optimizer(
-    own: Any, rate: ArrayLike, decay: ArrayLike, max_norm: ArrayLike | None = None
+    chosen: Any, rate: ArrayLike, decay: ArrayLike, max_norm: ArrayLike | None = None
 ) -> optax.GradientTransformation:
-    """AdamW or the user's `own`, after clipping the gradient's norm."""
+    """AdamW or the one that the user has `chosen`, after clipping the gradient's norm."""
     clip = optax.identity() if max_norm is None else optax.clip_by_global_norm(max_norm)
-    if own is None:
+    if chosen is None:
         # On one long vector it is a few kernels to compile and launch, not a few for every layer.
         return optax.flatten(optax.chain(clip, optax.adamw(rate, weight_decay=decay)))
-    return optax.chain(clip, own(rate) if callable(own) else own)
+    return optax.chain(clip, chosen(rate) if callable(chosen) else chosen)
 
 
 def fault(of_environment: Array, weights: Any) -> Array:
     """An index in `FAULTS`: the environment's fault if it has one, or else that of `weights`."""
     return jnp.where((of_environment > 0) | all_finite(weights), of_environment, len(FAULTS) - 1)
+
+
+def _has_channels_first(image: tuple[int, int, int]) -> bool:
+    """Whether the shape is more likely a few square frames than a few rows of many channels."""
+    frames, height, width = image
+    return frames <= 12 and height == width and height > 16
 
 
 def _scalar(path: tuple, value: Array) -> Array | np.float32:

@@ -1,10 +1,10 @@
 """The `epo-jax` command."""
 
-import contextlib
+import dataclasses
+import difflib
 import functools
-import io
+import inspect
 import os
-import re
 import sys
 import time
 import warnings
@@ -181,18 +181,19 @@ def _parse(arguments: list[str]) -> Any:
     def bound(*arguments: Any, **options: Any) -> Any:
         return functools.partial(commands[name], *arguments, **options)
 
-    try:
-        with contextlib.redirect_stderr(io.StringIO()) as box:
-            return tyro.cli(bound, args=rest, prog=f"epo-jax {name}")
-    except SystemExit as stop:
-        if not stop.code:
-            raise
-        # tyro frames an error with help. Its own lines, and any flag that it suggests, are enough.
-        text = re.sub(r"\x1b\[[0-9;]*m", "", box.getvalue()).partition("\n")[2]
-        words = " ".join(re.sub("[│╰╯]", "", text.partition("─")[0]).split())
-        meant = re.search(r"Perhaps you meant:\W*?(--[\w.-]+)", text)
-        hint = f"Did you mean {meant[1]}?" if meant else f"See epo-jax {name} --help."
-        raise ConfigError(f"{words}\n{hint}") from None
+    call, unknown = tyro.cli(bound, args=rest, prog=f"epo-jax {name}", return_unknown_args=True)
+    if unknown:
+        known = [*inspect.signature(commands[name]).parameters]
+        known += [field.name for field in dataclasses.fields(Flags)] if name == "train" else []
+        known = [f"--{x.replace('__', '.').replace('_', '-')}" for x in known]
+        word = unknown[0].partition("=")[0]
+        hint = (
+            suggest(word, known)
+            if difflib.get_close_matches(word, known)
+            else f"See epo-jax {name} --help."
+        )
+        raise ConfigError(f"{word!r} is not an option of {name}. {hint}")
+    return call
 
 
 def _config(env: str | None, file: Path | None, recipe: Recipe, changes: dict[str, Any]) -> Any:

@@ -2,21 +2,20 @@
 
 import ast
 import dataclasses
-import inspect
 import itertools
 import json
-import textwrap
 import typing
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 
 import tyro
+from docstring_parser import parse_from_object
 
-from epo_jax.algorithms import METHODS
+from epo_jax.algorithms import TRAINERS
 from epo_jax.settings import ConfigError, Settings, group_of, hints
 
 _WORDS = {"on": True, "true": True, "off": False, "false": False, "none": None, "null": None}
-_IN_PYTHON_ONLY = ("env", "optimizer")
+_IN_PYTHON_ONLY = ("env", "optimizer", "addons")
 
 
 class Setting(NamedTuple):
@@ -43,7 +42,7 @@ def settings_of(cls: type[Settings], prefix: tuple[str, ...] = ()) -> Iterator[S
 def flags_class() -> type:
     """A dataclass for tyro with all algorithms' settings. One that is not given stays `...`."""
     fields: dict[str, Any] = {}
-    for setting in itertools.chain.from_iterable(map(settings_of, METHODS)):
+    for setting in itertools.chain.from_iterable(map(settings_of, TRAINERS)):
         kinds = _kinds(setting.hint)
         always_on = group_of(setting.hint) is setting.hint
         if setting.path[0] not in _IN_PYTHON_ONLY and Callable not in kinds and not always_on:
@@ -69,30 +68,37 @@ def given(flags: Any) -> dict[str, Any]:
 
 
 def _flag(setting: Setting, kinds: list[Any]) -> Any:
-    switch, several = bool in kinds or group_of(setting.hint), tuple in kinds
+    switch = bool in kinds or group_of(setting.hint)
+    # A flag that takes one number must leave the next word alone, so its list is written 64,32.
+    several = tuple in kinds and not isinstance(setting.default, int)
     choices = [kind for kind in kinds if isinstance(kind, str)]
-    metavar = "{" + ",".join(choices) + "}" if choices else "N" if int in kinds else "X"
-    metavar = "[on|off]" if switch else "JSON" if setting.path[0].startswith("env_") else metavar
+    if switch:
+        metavar = "[on|off]"
+    elif setting.path[0].startswith("env_"):
+        metavar = "JSON"
+    elif choices:
+        metavar = "{" + ",".join(choices) + "}"
+    else:
+        metavar = "N" if int in kinds else "X"
 
     def parse(words: list[str]) -> Any:
         values = list(map(_value, words))
         if switch and not values:
             return True
-        return values[0] if len(values) == 1 and not (several and values[0] is not None) else values
+        if several and values != [None]:
+            return values
+        return values[0] if len(values) == 1 else values
 
     spec = tyro.constructors.PrimitiveConstructorSpec(
         nargs="*" if switch or several else 1,
-        metavar=metavar + " ..." * several,
+        metavar=f"{metavar} ..." if several else metavar,
         instance_from_str=parse,
         is_instance=lambda value: True,
         str_from_instance=lambda value: [str(value)],
     )
     default = "on" if isinstance(setting.default, Settings) else setting.default
-    default = (
-        [round(x, 2) if isinstance(x, float) else x for x in default]
-        if several and default
-        else default
-    )
+    if isinstance(default, tuple):
+        default = [round(x, 2) if isinstance(x, float) else x for x in default]
     words = {"help": setting.help, "help_behavior_hint": f"(default: {default})"}
     return Annotated[Any, spec, tyro.conf.arg(name=".".join(setting.path), **words)]  # type: ignore[call-overload]
 
@@ -120,10 +126,6 @@ def _kinds(hint: Any) -> list[Any]:
 
 def _helps(cls: type) -> dict[str, str]:
     """The string under each field, in this class and its bases."""
-    helps = {}
-    for base in reversed(cls.__mro__[: cls.__mro__.index(Settings)]):
-        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(base))).body
-        for field, text in itertools.pairwise(definition.body):  # type: ignore[attr-defined]
-            if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr):
-                helps[ast.unparse(field.target)] = " ".join(ast.literal_eval(text.value).split())
-    return helps
+    bases = reversed(cls.__mro__[: cls.__mro__.index(Settings)])
+    fields = (field for base in bases for field in parse_from_object(base).params)
+    return {field.arg_name: " ".join((field.description or "").split()) for field in fields}

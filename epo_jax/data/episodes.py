@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from epo_jax.data.rollout import is_finite, where
-from epo_jax.envs import Environment
+from epo_jax.agents.trajectory import cause_of_loss
+from epo_jax.envs import Task
+from epo_jax.ops.linalg import finite_rows
+from epo_jax.ops.trees import where
 
-Act = Callable[[Any, Any, Array], tuple[Any, Any]]
-"""From a batch's observations, memory and last rewards, to its actions and next memory."""
+Act = Callable[[Array, Any, Array], tuple[Array, Any]]
+"""From a batch's features, memory and last rewards, to the actor's actions and the next memory."""
 
 USUAL_CAP, HIGHEST_CAP = 5_000, 100_000
 
@@ -23,7 +25,7 @@ class Progress(NamedTuple):
     length: Array
     observation: Array  # the latest, flattened
     playing: Array  # after the last step: whether the cap cut it short
-    lost: Array  # 1 if an observation that is not finite ended it, 2 if a reward did
+    lost: Array  # as `cause_of_loss` gives it
 
 
 class Step(NamedTuple):
@@ -32,7 +34,7 @@ class Step(NamedTuple):
     time: Array
     live: Array  # which episodes took it
     observation: Array  # before it, flattened
-    action: Any
+    action: Array  # as the actor gives it
     reward: Array
     env_state: Any  # before it
 
@@ -49,20 +51,19 @@ class Games(NamedTuple):
 
     progress: Progress
     env_state: Any
-    observation: Any  # raw
     memory: Any
     reward: Array
     seen: Any  # the watcher's
 
 
-def default_cap(env: Environment) -> Array:
+def default_cap(env: Task) -> Array:
     """The most steps to play of an episode: the time limit, kept within the two caps."""
     limit = USUAL_CAP if env.time_limit is None else env.time_limit
     return jnp.clip(jnp.asarray(limit, jnp.float32), USUAL_CAP, HIGHEST_CAP).astype(jnp.int32)
 
 
 def play(
-    env: Environment, act: Act, keys: Array, cap: Array | int, watcher: Watcher | None = None
+    env: Task, act: Act, keys: Array, cap: Array | int, watcher: Watcher | None = None
 ) -> tuple[Progress, Any]:
     """One episode for each key, of `cap` steps at most. Also returns what the watcher saw."""
     watcher = watcher or Watcher()
@@ -70,25 +71,21 @@ def play(
     return games.progress, games.seen
 
 
-def begin(env: Environment, act: Act, keys: Array, watcher: Watcher) -> Games:
-    states, observations = jax.vmap(env.reset)(keys)
+def begin(env: Task, act: Act, keys: Array, watcher: Watcher) -> Games:
+    states, features = jax.vmap(env.reset)(keys)
     zeros, time = jnp.zeros(len(keys), jnp.float32), jnp.zeros((), jnp.int32)
-    features = env.observations.features(observations)
-    sound = is_finite(features)
+    sound = finite_rows(features)
     progress = Progress(zeros, zeros.astype(jnp.int32), features, sound, (~sound).astype(jnp.int32))
+    actions, memory = jax.tree.map(jnp.zeros_like, jax.eval_shape(act, features, None, zeros))
     # Some environments start with whole numbers, and go on with fractions.
-    observations = jax.tree.map(
-        lambda x: x if x.dtype == jnp.uint8 else x.astype(jnp.float32), observations
-    )
-    actions, memory = jax.tree.map(jnp.zeros_like, jax.eval_shape(act, observations, None, zeros))
     later = jax.eval_shape(jax.vmap(env.step), keys, states, actions)[0]
     states = jax.tree.map(lambda x, like: x.astype(like.dtype), states, later)
     seen = watcher.start(Step(time, progress.playing, features, actions, zeros, states))
-    return Games(progress, states, observations, memory, zeros, seen)
+    return Games(progress, states, memory, zeros, seen)
 
 
 def advance(
-    env: Environment,
+    env: Task,
     act: Act,
     keys: Array,
     watcher: Watcher,
@@ -99,29 +96,22 @@ def advance(
     """Play from step `start` up to `stop`, or until all episodes have ended."""
 
     def step(carry: tuple[Array, Games]) -> tuple[Array, Games]:
-        time, (progress, states, observations, memory, rewards, seen) = carry
-        actions, memory = act(observations, memory, rewards)
+        time, (progress, states, memory, rewards, seen) = carry
+        live, features = progress.playing, progress.observation
+        actions, memory = act(features, memory, rewards)
         step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, time)
         after, outcome = jax.vmap(env.step)(step_keys, states, actions)
-        live = progress.playing
-        seen = watcher.see(
-            seen, Step(time, live, progress.observation, actions, outcome.reward, states)
-        )
-        features = env.observations.features(outcome.observation)
+        seen = watcher.see(seen, Step(time, live, features, actions, outcome.reward, states))
         returns = progress.returns + outcome.reward
-        lost = jnp.where(is_finite(features), jnp.where(jnp.isfinite(returns), 0, 2), 1)
+        lost = cause_of_loss(finite_rows(outcome.observation), returns)
         moved = Progress(
             jnp.where(lost > 0, progress.returns, returns),
             progress.length + 1,
-            features.astype(progress.observation.dtype),
+            outcome.observation.astype(features.dtype),
             ~(outcome.terminated | outcome.truncated) & (lost == 0),
             lost.astype(jnp.int32),
         )
-        observations = jax.tree.map(
-            lambda x, like: x.astype(like.dtype), outcome.observation, observations
-        )
-        progress = where(live, moved, progress)
-        return time + 1, Games(progress, after, observations, memory, outcome.reward, seen)
+        return time + 1, Games(where(live, moved, progress), after, memory, outcome.reward, seen)
 
     def going(carry: tuple[Array, Games]) -> Array:
         return (carry[0] < stop) & carry[1].progress.playing.any()

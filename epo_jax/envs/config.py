@@ -1,40 +1,27 @@
 """The settings that choose an environment."""
 
 import importlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Annotated, Any
 
-import jax
-import numpy as np
-
-from epo_jax.envs.protocol import Environment
-from epo_jax.fingerprints import raw
+from epo_jax.envs import user_env
+from epo_jax.envs.task import Task
+from epo_jax.fingerprints import content
 from epo_jax.settings import TRACED, ConfigError, Settings
 
 LIBRARIES = ("gymnax", "gymnasium", "playground")
+_USERS = "an Environment of your own"
 
 
 class Kwargs(dict[str, Any]):
     """Keyword arguments that hash and compare by content, arrays too, so as to key a cache."""
 
-    def _content(self) -> Hashable:
-        leaves, structure = jax.tree.flatten(dict(self))
-        return structure, tuple(map(_leaf_content, leaves))
-
     def __hash__(self) -> int:  # type: ignore[override]
-        return hash(self._content())
+        return hash(content(dict(self)))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, dict) and self._content() == Kwargs(other)._content()
-
-
-def _leaf_content(leaf: Any) -> Hashable:
-    with jax.ensure_compile_time_eval():
-        leaf = raw(leaf)
-    if isinstance(leaf, jax.Array | np.ndarray):
-        return leaf.shape, leaf.dtype, np.asarray(leaf).tobytes()
-    return leaf if isinstance(leaf, Hashable) else id(leaf)
+        return isinstance(other, dict) and content(dict(self)) == content(dict(other))
 
 
 class EnvSettings(Settings):
@@ -54,7 +41,7 @@ class EnvSettings(Settings):
         if self.env_kwargs is not None:
             object.__setattr__(self, "env_kwargs", Kwargs(self.env_kwargs))
 
-    def make_env(self) -> Environment:
+    def make_env(self) -> Task:
         library, env = _library_of(self.env)
         kwargs = self.env_kwargs or Kwargs()
         if kwargs and not (isinstance(env, str) or _is_factory(env)):
@@ -62,12 +49,15 @@ class EnvSettings(Settings):
         if library == "gymnax":
             return adapter(library).adapt(env, kwargs, self.env_params, self.one_hot_all)
         if self.env_params is not None:
-            raise ConfigError(f"env_params is for gymnax. For {library}, use env_kwargs.")
+            remedy = "set its attributes" if library == _USERS else "use env_kwargs"
+            raise ConfigError(f"env_params is for gymnax. For {library}, {remedy}.")
+        if library == _USERS:
+            return user_env.adapt(env, self.one_hot_all)
         if library == "gymnasium":
             return adapter(library).adapt(env, kwargs, self.one_hot_all)
         return adapter(library).adapt(env, kwargs)
 
-    def check_env(self, env: Environment) -> None:
+    def check_env(self, env: Task) -> None:
         """Refuse to train on what `make_env` gave, if that cannot be what the user meant."""
         if _library_of(self.env)[0] == "gymnax":
             importlib.import_module("epo_jax.envs.gymnax_checks").check(env, self.env_params)
@@ -97,11 +87,16 @@ def _library_of(env: Any) -> tuple[str, Any]:
         return (prefix, name) if prefix in LIBRARIES else ("gymnax", env)
     if _is_factory(env) and not hasattr(env, "default_params"):
         return "gymnasium", env
-    marks = {"default_params": "gymnax", "mjx_model": "playground", "unwrapped": "gymnasium"}
-    for mark, library in marks.items():
-        if hasattr(env, mark) and not isinstance(env, type):
-            return library, env
+    if not isinstance(env, type):
+        if hasattr(env, "default_params"):
+            return "gymnax", env
+        if hasattr(env, "mjx_model"):
+            return "playground", env
+        if any(kind.__module__ == "gymnasium.core" for kind in type(env).__mro__):
+            return "gymnasium", env
+        if any(hasattr(env, name) for name in user_env.MEMBERS):
+            return _USERS, env
     raise ConfigError(
         f"env={env!r} must be a gymnax id or an instance, such as 'CartPole-v1' or "
-        "gymnax.make('CartPole-v1')[0]."
+        f"gymnax.make('CartPole-v1')[0], or an object with {user_env.PROTOCOL}."
     )

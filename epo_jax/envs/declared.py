@@ -13,6 +13,9 @@ from epo_jax.settings import ConfigError, is_tracer
 
 def observations_of(space: Any, example: Any, one_hot_all: bool) -> Observations:
     """Shapes come from a real observation, since declared ones are not always right."""
+    if space is None:
+        leaves = jax.tree.leaves_with_path(example)
+        return Observations(tuple(_numbers(None, x, tuple(map(_key, path))) for path, x in leaves))
     return Observations(tuple(_parts(space, example, (), one_hot_all)))
 
 
@@ -62,24 +65,39 @@ def _parts(space: Any, example: Any, path: tuple[Any, ...], one_hot_all: bool) -
     if _is(space, "Dict") or _is(space, "Tuple"):
         keys = space.spaces if isinstance(space.spaces, Mapping) else range(len(space.spaces))
         for key in keys:
-            yield from _parts(space.spaces[key], example[key], (*path, key), one_hot_all)
+            try:
+                part = example[key]
+            except (KeyError, IndexError, TypeError):
+                raise ConfigError(
+                    f"env's observation has no part {key!r}, which its observation_space declares."
+                ) from None
+            yield from _parts(space.spaces[key], part, (*path, key), one_hot_all)
     elif not isinstance(example, jax.ShapeDtypeStruct):
         raise ConfigError(
             f"env gives a {type(example).__name__} where its observation_space has a "
             f"{type(space).__name__}. A Dict or Tuple space that matches it would work."
         )
     elif _is(space, "Discrete") and not getattr(space, "start", 0):
-        yield Part(path, example.shape, categories=int(space.n))
+        yield _numbers(None, example, path)._replace(categories=int(space.n))
     elif (discrete := _is(space, "Discrete") or _is(space, "MultiDiscrete")) and one_hot_all:
         choices, firsts = (np.broadcast_to(x, example.shape).ravel() for x in _ranges(space))
-        yield Part(path, example.shape, firsts=(*firsts.tolist(),), choices=(*choices.tolist(),))
+        numbers = _numbers(None, example, path)
+        yield numbers._replace(firsts=tuple(firsts.tolist()), choices=tuple(choices.tolist()))
     else:
-        scale, pixels = _scale(space, example), example.dtype == np.uint8
-        yield Part(path, example.shape, scale=scale, pixels=pixels, as_numbers=discrete)
+        yield _numbers(space, example, path)._replace(as_numbers=discrete)
+
+
+def _numbers(space: Any, example: jax.ShapeDtypeStruct, path: tuple[Any, ...]) -> Part:
+    return Part(path, example.shape, scale=_scale(space, example), dtype=str(example.dtype))
+
+
+def _key(entry: Any) -> Any:
+    """The dict's key, the tuple's index or the field's name in one entry of a pytree path."""
+    return getattr(entry, entry.__match_args__[0])
 
 
 def _scale(space: Any, example: jax.ShapeDtypeStruct) -> float:
-    bounds = getattr(space, "low", 0), getattr(space, "high", 1)
+    bounds = getattr(space, "low", 0), getattr(space, "high", 0 if space is None else 1)
     if len(example.shape) < 2 or is_tracer(bounds):  # only pictures are scaled
         return 1.0
     largest = max(float(np.abs(np.asarray(bound, float)).max()) for bound in bounds)

@@ -2,36 +2,36 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
 from epo_jax.envs import gymnasium_copies
-from epo_jax.envs.declared import actions_of, observations_of
+from epo_jax.envs.declared import actions_of
 from epo_jax.envs.gymnasium_host import ClosedError, Host
-from epo_jax.envs.protocol import TimeStep
-from epo_jax.envs.spaces import Actions, Observations
+from epo_jax.envs.protocol import Environment, TimeStep
+from epo_jax.envs.task import Task
 from epo_jax.settings import ConfigError, is_tracer, suggest
 
 _TICKET = jax.ShapeDtypeStruct((), np.int32)
 _hosts: dict[tuple[Any, ...], Host] = {}  # a new host would compile everything anew
 
 
-class Gymnasium(struct.PyTreeNode):
-    actions: Actions
-    observations: Observations = struct.field(pytree_node=False)
-    time_limit: int | None = struct.field(pytree_node=False)
-    host: Host = struct.field(pytree_node=False)
-    on_host = True
-    traced = False
+class Gymnasium:
+    """It counts its own steps, so `time_limit` only says how long an episode may last."""
+
+    def __init__(self, host: Host, sample: gymnasium.Env) -> None:
+        self.host = host
+        self.observation_space, self.action_space = sample.observation_space, sample.action_space
+        self.time_limit = sample.spec.max_episode_steps if sample.spec else None
 
     def reset(self, key: Array, needed: ArrayLike = True) -> tuple[Any, Any]:
         seed = jax.random.bits(key, dtype=jnp.uint32)
@@ -41,39 +41,6 @@ class Gymnasium(struct.PyTreeNode):
         reward, flag = (jax.ShapeDtypeStruct((), dtype) for dtype in (np.float32, bool))
         outcome = TimeStep(_shapes(self.host.blank), reward, flag, flag)
         return self._call(self.host.step, outcome, state, action)
-
-    def current(self) -> "Gymnasium":
-        _check_source(self.host.make)
-        self.host.close_idle()
-        return self
-
-    def session(self) -> contextlib.AbstractContextManager[None]:
-        return self.host.session()
-
-    def close(self, states: Any, after: Array) -> None:
-        def close(tickets: np.ndarray | None, _: np.ndarray) -> None:
-            self.host.release(() if tickets is None else tickets)
-            self.host.close_idle()
-
-        jax.debug.callback(close, states, after)
-
-    def typed(self, action: Any) -> Any:
-        return action if is_tracer(action) else self.host.typed(action)
-
-    def description(self) -> dict[str, Any]:
-        """The spec's arguments, and the public numbers that an episode leaves as they are."""
-
-        def once() -> dict[str, Any]:
-            with contextlib.closing(self.host.make()) as env:
-                before = gymnasium_copies.public_numbers(env.unwrapped)
-                gymnasium_copies.play(env)
-                after = gymnasium_copies.public_numbers(env.unwrapped)
-                found = dict(env.spec.kwargs) if env.spec else {}
-            found.pop("render_mode", None)
-            return found | dict(before.items() & after.items())
-
-        first, second = once(), once()  # a clock differs between them, and is no setting
-        return {name: value for name, value in first.items() if str(value) == str(second.get(name))}
 
     def _call(self, function: Callable[..., Any], shapes: Any, *arguments: Any) -> Any:
         """`function` on the host. Under `jax.vmap`, one call serves the whole batch."""
@@ -99,12 +66,49 @@ class Gymnasium(struct.PyTreeNode):
         )
 
 
+class HostTask(Task):
+    """A task whose episodes are live objects on the host, which must be started and closed."""
+
+    @property
+    def host(self) -> Host:
+        return self.snapshot.instance.host
+
+    @property
+    def on_host(self) -> bool:
+        return True
+
+    def reset(self, key: Array, needed: ArrayLike = True) -> tuple[Any, Array]:
+        state, observation = self.snapshot.instance.reset(key, needed)
+        return state, self.observations.features(observation)
+
+    def current(self) -> Self:
+        _check_source(self.host.make)
+        self.host.close_idle()
+        return self
+
+    def session(self) -> contextlib.AbstractContextManager[None]:
+        return self.host.session()
+
+    def close(self, states: Any, after: Array) -> None:
+        def close(tickets: np.ndarray | None, _: np.ndarray) -> None:
+            self.host.release(() if tickets is None else tickets)
+            self.host.close_idle()
+
+        jax.debug.callback(close, states, after)
+
+    def typed(self, action: Any) -> Any:
+        return action if is_tracer(action) else self.host.typed(action)
+
+    def description(self) -> dict[str, Any]:
+        return super().description() | gymnasium_copies.settings(self.host.make)
+
+
 def names() -> list[str]:
     return list(gymnasium.registry)
 
 
-def adapt(env: Any, kwargs: Mapping[str, Any], one_hot_all: bool) -> Gymnasium:
-    """The adapter for an id, a factory, or an instance, which is copied whenever one is needed."""
+def adapt(env: Any, kwargs: Mapping[str, Any], one_hot_all: bool) -> Task:
+    """For an id, a factory, or an instance, which is copied whenever one is needed."""
     if isinstance(env, str) and env not in gymnasium.registry:  # `make` would import a module
         raise ConfigError(f"env={env!r} is not in Gymnasium. {suggest(env, names())}")
     if isinstance(env, gymnasium.Env):
@@ -121,20 +125,25 @@ def adapt(env: Any, kwargs: Mapping[str, Any], one_hot_all: bool) -> Gymnasium:
     if not isinstance(sample, gymnasium.Env):
         raise ConfigError(
             f"env={env!r} must return a Gymnasium environment, not {sample!r}. For other "
-            "libraries, an instance would work."
+            "libraries, and for an Environment of your own, an instance would work."
         )
     if callable(env):
         _check_factory(env, sample, make())
-    with contextlib.closing(sample), jax.ensure_compile_time_eval():
-        actions = actions_of(sample.action_space)
+    with contextlib.closing(sample):
+        with jax.ensure_compile_time_eval():
+            actions_of(sample.action_space)  # which refuses those that could not be sampled below
         spaces = sample.observation_space, sample.action_space
         blank, action = (jax.tree.map(np.zeros_like, copy.deepcopy(x).sample()) for x in spaces)
-        observations = observations_of(spaces[0], _shapes(blank), one_hot_all)
-        limit = sample.spec.max_episode_steps if sample.spec else None
-    known_as = env if isinstance(env, str) else id(env), kwargs, repr(spaces)
-    host = _hosts.setdefault(known_as, Host(make, blank, action))
-    host.close_idle()  # they are from before any edit
-    return Gymnasium(actions, observations, limit, host)
+        known_as = env if isinstance(env, str) else id(env), kwargs, repr(spaces)
+        adapted = Gymnasium(_hosts.setdefault(known_as, Host(make, blank, action)), sample)
+    adapted.host.close_idle()  # they are from before any edit
+    task = HostTask.of(_as_it_is, adapted, None, one_hot_all=one_hot_all, editable=False)
+    identity = adapted.host, adapted.time_limit  # so that the next call compiles nothing
+    return task.replace(snapshot=dataclasses.replace(task.snapshot, identity=identity))
+
+
+def _as_it_is(env: Gymnasium, params: None) -> Environment:
+    return env
 
 
 def _check_source(make: Any) -> None:

@@ -1,6 +1,8 @@
 """Copies of a user's Gymnasium instance, and the refusal of one that cannot be copied truly."""
 
+import contextlib
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -56,7 +58,23 @@ def play(env: gymnasium.Env, steps: int = 32) -> list[Any]:
     return outcomes
 
 
-def public_numbers(env: gymnasium.Env) -> dict[str, int | float]:
+def settings(make: Callable[[], gymnasium.Env]) -> dict[str, Any]:
+    """The spec's arguments, and the public numbers that an episode leaves as they are."""
+
+    def once() -> dict[str, Any]:
+        with contextlib.closing(make()) as env:
+            before = _public_numbers(env.unwrapped)
+            play(env)
+            after = _public_numbers(env.unwrapped)
+            found = dict(env.spec.kwargs) if env.spec else {}
+        found.pop("render_mode", None)
+        return found | dict(before.items() & after.items())
+
+    first, second = once(), once()  # a clock differs between them, and is no setting
+    return {name: value for name, value in first.items() if str(value) == str(second.get(name))}
+
+
+def _public_numbers(env: gymnasium.Env) -> dict[str, int | float]:
     return {
         name: value
         for name, value in vars(env).items()

@@ -5,25 +5,20 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from gymnax.environments import environment
 from jax import Array
-from jax.typing import ArrayLike
 
-from epo_jax.envs.declared import actions_of, observations_of
-from epo_jax.envs.deferring import deferred
-from epo_jax.envs.protocol import OnDevice, TimeStep, one_step
-from epo_jax.envs.spaces import Actions, Observations
-from epo_jax.fingerprints import Snapshot, fresh_copy
+from epo_jax.envs.protocol import TimeStep
+from epo_jax.envs.task import Task
+from epo_jax.naming import stored
 from epo_jax.settings import ConfigError, suggest
 
-# gymnax imports these for its drawings alone, and they take a third of a warm start.
-with deferred("seaborn", "matplotlib.pyplot"):
-    import gymnax
-    from gymnax.environments import environment
-
+# Their pictures hold only 0 and 1. As bytes they are a quarter of the memory to fill and read.
 _BINARY = ("gymnax.environments.minatar.", "gymnax.environments.bsuite.deep_sea")
 # These show the time, and their limit is part of the task, but gymnax calls it a truncation.
 _FINITE_HORIZON = tuple(
@@ -38,28 +33,28 @@ _FINITE_HORIZON = tuple(
 class Wrapped(struct.PyTreeNode):
     """The state of an environment with a `step` of its own, which resets as an episode ends."""
 
-    inner: Any
-    observation: Any  # the latest
-    faithful: Array  # whether info["final_observation"] has been what `step` returned
+    inner: Any = stored("inner")
+    observation: Any = stored("observation")  # the latest
+    faithful: Array = stored("faithful")  # whether info["final_observation"] has kept in step
 
 
-class Gymnax(OnDevice, struct.PyTreeNode):
-    params: Any
-    actions: Actions
-    observations: Observations = struct.field(pytree_node=False)
-    snapshot: Snapshot = struct.field(pytree_node=False)
+class Gymnax:
+    """It counts its own steps, so `time_limit` only says how long an episode may last."""
 
-    @property
-    def env(self) -> Any:
-        return self.snapshot.copy
+    def __init__(self, env: Any, params: Any) -> None:
+        self.env, self.params = env, params
+        self.time_limit = getattr(params, "max_steps_in_episode", None)
 
     @property
-    def time_limit(self) -> Any:
-        return getattr(self.params, "max_steps_in_episode", None)
+    def action_space(self) -> Any:
+        return self.env.action_space(self.params)
 
-    def reset(self, key: Array, needed: ArrayLike = True) -> tuple[Any, Any]:
+    @property
+    def observation_space(self) -> Any:
+        return self.env.observation_space(self.params)
+
+    def reset(self, key: Array) -> tuple[Any, Any]:
         observation, state = self.env.reset(key, self.params)
-        observation = self._compact(observation)
         if has_own_step(self.env):
             state = Wrapped(state, _inexact(observation), jnp.array(True))
         return state, observation
@@ -67,34 +62,17 @@ class Gymnax(OnDevice, struct.PyTreeNode):
     def step(self, key: Array, state: Any, action: Any) -> tuple[Any, TimeStep]:
         env, params = self.env, self.params
         if has_own_step(env):
-            state, (observation, reward, terminated, truncated) = self._own_step(key, state, action)
+            state, step = self._own_step(key, state, action)
         elif type(env).step is environment.Environment.step:
             # The stock `step` adds only a reset, which the caller would throw away.
-            observation, state, reward, terminated, _ = env.step_env(key, state, action, params)
-            truncated = env.is_truncated(state, params)
+            observation, state, reward, terminated, info = env.step_env(key, state, action, params)
+            step = TimeStep(observation, reward, terminated, env.is_truncated(state, params), info)
         else:
             _, state, reward, terminated, truncated, info = env.step(key, state, action, params)
-            observation = info["final_observation"]
+            step = TimeStep(info["final_observation"], reward, terminated, truncated, info)
         if getattr(getattr(env, "step_env", None), "__module__", None) in _FINITE_HORIZON:
-            terminated = jnp.logical_or(terminated, truncated)
-        return state, TimeStep(
-            self._compact(observation),
-            jnp.asarray(reward, jnp.float32).reshape(()),
-            jnp.asarray(terminated, bool).reshape(()),
-            jnp.asarray(truncated, bool).reshape(()),
-        )
-
-    def current(self) -> "Gymnax":
-        return self if self.snapshot.digest is None else self._taken(self.snapshot.instance)
-
-    def description(self) -> dict[str, Any]:
-        return {}
-
-    def _taken(self, instance: Any) -> "Gymnax":
-        def play(env: Any, adapter: Gymnax) -> Any:
-            return one_step(adapter.replace(snapshot=Snapshot.of(env, None)))
-
-        return self.replace(snapshot=Snapshot.of(instance, play, self))
+            step = step._replace(terminated=jnp.logical_or(step.terminated, step.truncated))
+        return state, step
 
     def _own_step(self, key: Array, state: Wrapped, action: Any) -> tuple[Wrapped, TimeStep]:
         """The agent sees what `step` returns, but at an ending that is the next episode's start.
@@ -113,31 +91,21 @@ class Gymnax(OnDevice, struct.PyTreeNode):
             faithful &= jnp.all(jnp.array(same))
         seen = jax.tree.map(lambda a, b: jnp.where(ended, a, b).astype(b.dtype), last, shown)
         state = Wrapped(inner, _inexact(seen), faithful)
-        return state, TimeStep(seen, reward, terminated, truncated)
-
-    def _compact(self, observation: Any) -> Any:
-        """Bytes for pictures that hold only 0 and 1: a quarter of the memory to fill and read."""
-        binary = type(self.env).__module__.startswith(_BINARY)
-        return observation.astype(jnp.uint8) if binary else observation
+        return state, TimeStep(seen, reward, terminated, truncated, info)
 
 
 def names() -> list[str]:
     return list(gymnax.registered_envs)
 
 
-def adapt(env: Any, kwargs: Mapping[str, Any], given: Any, one_hot_all: bool) -> Gymnax:
-    """The adapter for an id or an instance. `kwargs` must be hashable."""
+def adapt(env: Any, kwargs: Mapping[str, Any], changes: Any, one_hot_all: bool) -> Task:
+    """For an id or an instance. `kwargs` must be hashable, and `changes` are to its params."""
     instance = _make(env, kwargs) if isinstance(env, str) else env
     stock = isinstance(env, str) and _is_stock(instance)
-    params = _params(instance.default_params, given)
+    params = _params(instance.default_params, changes)
     _check_integers(params)
-    env = instance if stock else fresh_copy(instance)
-    first, _ = jax.eval_shape(lambda: env.reset(jax.random.key(0), params))
-    with jax.ensure_compile_time_eval():  # under an outer jit, bounds must still be readable
-        observations = observations_of(env.observation_space(params), first, one_hot_all)
-        actions = actions_of(env.action_space(params))
-    adapter = Gymnax(params, actions, observations, Snapshot.of(instance, None))
-    return adapter if stock else adapter._taken(instance)
+    task = Task.of(Gymnax, instance, params, one_hot_all=one_hot_all, editable=not stock)
+    return task.replace(as_bytes=type(instance).__module__.startswith(_BINARY))
 
 
 def _inexact(observation: Any) -> Any:
@@ -181,20 +149,20 @@ def _make(name: str, kwargs: Mapping[str, Any]) -> Any:
         ) from error
 
 
-def _params(defaults: Any, given: Any) -> Any:
-    if given is None:
+def _params(defaults: Any, changes: Any) -> Any:
+    if changes is None:
         return defaults
-    if isinstance(given, type(defaults)):
-        return given
-    if not isinstance(given, Mapping):
+    if isinstance(changes, type(defaults)):
+        return changes
+    if not isinstance(changes, Mapping):
         kind = f"{type(defaults).__module__}.{type(defaults).__name__}"
-        raise ConfigError(f"env_params={given!r} must be a {kind}, or a dict of its fields.")
+        raise ConfigError(f"env_params={changes!r} must be a {kind}, or a dict of its fields.")
     known = [field.name for field in dataclasses.fields(defaults)]
-    for name in given:
+    for name in changes:
         if name not in known:
             raise ConfigError(f"env_params has the unknown key {name!r}. {suggest(name, known)}")
-    changes = {name: _like(getattr(defaults, name), value, name) for name, value in given.items()}
-    return dataclasses.replace(defaults, **changes)
+    typed = {name: _like(getattr(defaults, name), value, name) for name, value in changes.items()}
+    return dataclasses.replace(defaults, **typed)
 
 
 def _like(default: Any, value: Any, name: str) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-import operator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+
+from epo_jax.naming import static, stored
 
 
 class Part(NamedTuple):
@@ -20,7 +22,7 @@ class Part(NamedTuple):
     shape: tuple[int, ...]
     categories: int | None = None  # for a discrete part, which becomes one-hot
     scale: float = 1.0  # the largest size that its numbers should have
-    pixels: bool = False  # whether they are uint8
+    dtype: str = "float32"  # as the environment gives it
     firsts: tuple[int, ...] = ()  # for discrete numbers of any other kind: where each starts,
     choices: tuple[int, ...] = ()  # and how many values it has
     as_numbers: bool = False  # whether it is discrete, but `one_hot_all` is off
@@ -32,6 +34,20 @@ class Part(NamedTuple):
     @property
     def discrete(self) -> bool:
         return bool(self.categories or self.choices)
+
+    def from_features(self, features: Array) -> Array:
+        """The raw array again, from its [..., size] features."""
+        batch = features.shape[:-1]
+        if self.categories:
+            features = features.reshape(*batch, *self.shape, self.categories).argmax(axis=-1)
+        elif self.choices:
+            one_hots = jax.lax.split(features, self.choices, axis=len(batch))
+            indices = jnp.stack([x.argmax(axis=-1) for x in one_hots], axis=-1)
+            features = indices + np.array(self.firsts)
+        elif np.issubdtype(self.dtype, np.integer) and features.dtype != jnp.uint8:
+            limits = np.iinfo(self.dtype)  # an augmented picture has fractions, and may overshoot
+            features = jnp.clip(jnp.round(features), float(limits.min), float(limits.max))
+        return features.reshape(*batch, *self.shape).astype(self.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +69,7 @@ class Observations:
 
     def arrays(self, observation: Any) -> list[Any]:
         """The observation's parts, in order."""
-        return [functools.reduce(operator.getitem, part.path, observation) for part in self.parts]
+        return [functools.reduce(_child, part.path, observation) for part in self.parts]
 
     def flatten(self, arrays: list[Array]) -> Array:
         """One vector from `arrays`, under their batch axes: uint8 if all are, else float32."""
@@ -80,10 +96,35 @@ class Observations:
     def features(self, observation: Any) -> Array:
         return self.flatten(self.arrays(observation))
 
+    def unflatten(self, features: Array) -> Any:
+        """The inverse of `features`."""
+        sizes = [part.size for part in self.parts]
+        pieces = jax.lax.split(features, sizes, axis=features.ndim - 1)
+        return self.nest(list(map(Part.from_features, self.parts, pieces)))
+
+    def nest(self, arrays: list[Any]) -> Any:
+        """The inverse of `arrays`, in dicts and tuples."""
+        return _nested({part.path: x for part, x in zip(self.parts, arrays, strict=True)})
+
+
+def _child(node: Any, key: Any) -> Any:
+    is_field = isinstance(key, str) and not isinstance(node, Mapping) and hasattr(node, key)
+    return getattr(node, key) if is_field else node[key]
+
+
+def _nested(by_path: dict[tuple[Any, ...], Any]) -> Any:
+    if () in by_path:
+        return by_path[()]
+    children: dict[Any, Any] = {}
+    for (key, *rest), array in by_path.items():
+        children.setdefault(key, {})[tuple(rest)] = array
+    nested = {key: _nested(child) for key, child in children.items()}
+    return tuple(nested.values()) if list(nested) == list(range(len(nested))) else nested
+
 
 class Discrete(struct.PyTreeNode):
-    size: int = struct.field(pytree_node=False)
-    first: int = struct.field(pytree_node=False, default=0)
+    size: int = static()
+    first: int = static(default=0)
 
     def to_env(self, action: Array) -> Array:
         return action.astype(jnp.int32) + self.first
@@ -100,10 +141,10 @@ class Discrete(struct.PyTreeNode):
 class MultiDiscrete(struct.PyTreeNode):
     """Several choices at once. The networks see them in a row; the environment, as a tree."""
 
-    choices: tuple[int, ...] = struct.field(pytree_node=False)
-    firsts: tuple[int, ...] = struct.field(pytree_node=False)
-    shapes: tuple[tuple[int, ...], ...] = struct.field(pytree_node=False)  # of the tree's arrays
-    structure: Any = struct.field(pytree_node=False)
+    choices: tuple[int, ...] = static()
+    firsts: tuple[int, ...] = static()
+    shapes: tuple[tuple[int, ...], ...] = static()  # of the tree's arrays
+    structure: Any = static()
 
     @property
     def size(self) -> int:
@@ -125,10 +166,10 @@ class MultiDiscrete(struct.PyTreeNode):
 
 
 class Continuous(struct.PyTreeNode):
-    low: Array
-    high: Array
-    shape: tuple[int, ...] = struct.field(pytree_node=False)
-    rounded: bool = struct.field(pytree_node=False, default=False)  # outwards, from float64
+    low: Array = stored("low")
+    high: Array = stored("high")
+    shape: tuple[int, ...] = static()
+    rounded: bool = static(default=False)  # outwards, from float64
 
     @property
     def size(self) -> int:

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from epo_jax.agents.genome import Genome, LatentGenome
 from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.epo.config import Config
-from epo_jax.algorithms.starting import blank_policy
-from epo_jax.envs import Environment
+from epo_jax.algorithms.starting import actor_only
+from epo_jax.envs import Task
 from epo_jax.envs.config import import_extra
 from epo_jax.envs.spaces import Continuous, Discrete
 from epo_jax.interop import from_torch
@@ -57,23 +58,20 @@ def import_torch(
     bins, genes = len(critic["to_pred.to_pred.weight"]), None
     sampled = saved["latent_mode"] == "fixed"
     if sampled:
-        genes = np.zeros((1, saved["dim_latent"]), np.float32)
+        genes = jnp.zeros((1, saved["dim_latent"]), jnp.float32)
     elif saved["latents"] is not None:
-        genes = saved["latents"]["latents"].float().numpy()
+        genes = jnp.asarray(saved["latents"]["latents"].float().numpy())
     low, high = jnp.array(value_range if bins > 1 else (-1, 1), jnp.float32)
-    policy = blank_policy(config, adapted).replace(
-        params={
-            "actor": from_torch.actor_params(actor),
-            "critic": from_torch.critic_params(critic),
-        },
-        genes=unit(jnp.asarray(genes)) if unit_genes and genes is not None else genes,
-        fittest=np.int32(0 if genes is None else len(genes) - 1),  # its selection sorts the pool
+    agent = actor_only(config, adapted).replace(
         observation_moments=_moments(actor),
         value_range=ValueRange(low, high, fixed=True),
         critic=Critic(from_torch.network(critic), bins),
-        sampled_latents=sampled,
     )
-    return jax.device_put(policy)
+    params = {"actor": from_torch.actor_params(actor), "critic": from_torch.critic_params(critic)}
+    kind = LatentGenome if sampled else Genome
+    genome = kind(unit(genes) if unit_genes and genes is not None else genes)
+    fittest = jnp.int32(genome.size - 1)  # its selection sorts the pool
+    return jax.device_put(Policy(agent, params, genome, fittest, adapted))
 
 
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -88,7 +86,7 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
     return saved
 
 
-def _check_fit(path: Any, actor: from_torch.Weights, continuous: bool, env: Environment) -> None:
+def _check_fit(path: Any, actor: from_torch.Weights, continuous: bool, env: Task) -> None:
     def words(features: int, continuous: bool, actions: int) -> str:
         kind = "continuous" if continuous else "discrete"
         return f"{features} features and {actions} {kind} action(s)"

@@ -7,6 +7,8 @@ sample. That halves a network's arithmetic, in the backward pass too.
 import math
 
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from epo_jax.networks.config import Network
@@ -30,16 +32,17 @@ class GeneMapping(nn.Module):
 
 def expressions(network: Network, genes: Array | None) -> list[Expression | None]:
     """Make the calling module's gene layers, and return what they do to each of its layers."""
-    width, depth = network.width, network.depth
+    widths = network.widths
     if genes is None:
-        return [None] * depth
+        return [None] * len(widths)
     if network.conditioning in ("add", "concat"):
         # A layer that reads the genes beside its input adds a projection of them to its output.
-        offset = Dense(width, bias=False, name="gene_offset")(genes)
-        return [Expression(None, offset), *[None] * (depth - 1)]
+        offset = Dense(widths[0], bias=False, name="gene_offset")(genes)
+        return [Expression(None, offset), *[None] * (len(widths) - 1)]
 
-    style = GeneMapping(2 * width, name="gene_mapping")(genes)
+    style = GeneMapping(2 * widths[0], name="gene_mapping")(genes)
     # Zero weights: at first every gene is the same policy.
-    films = Dense(depth * 2 * width, gain=0, bias=False, name="film")(style)
-    films = films.reshape(len(genes), depth, 2, width)
-    return [Expression(1 + films[:, layer, 0], films[:, layer, 1]) for layer in range(depth)]
+    films = Dense(2 * sum(widths), gain=0, bias=False, name="film")(style)
+    by_layer = jax.lax.split(films, [2 * width for width in widths], axis=1)
+    halves = (jnp.split(film, 2, axis=1) for film in by_layer)
+    return [Expression(1 + scale, shift) for scale, shift in halves]

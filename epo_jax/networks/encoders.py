@@ -30,15 +30,17 @@ class Encoder(nn.Module):
 
     image: tuple[int, int, int]
     dtype: str = "float32"
+    scale: float = 1.0  # the largest value of a pixel
 
     @nn.compact
     def __call__(self, pictures: Array) -> Array:
-        x = pictures.reshape(-1, *self.image)
+        x = (pictures.astype(jnp.float32) / self.scale).reshape(-1, *self.image)
         for layer, (channels, size, stride) in enumerate(convolutions(self.image)):
             shape = size, size, x.shape[-1], channels
             kernel = weights(self, f"kernel_{layer}", shape, math.sqrt(6 / math.prod(shape[:3])))
-            ways = (functools.partial(way, stride, self.dtype) for way in (_by_patches, _native))
-            x = jax.lax.platform_dependent(x, kernel, cpu=next(ways), default=next(ways))
+            by_patches = functools.partial(_by_patches, stride, self.dtype)
+            native = functools.partial(_native, stride, self.dtype)
+            x = jax.lax.platform_dependent(x, kernel, cpu=by_patches, default=native)
             x = nn.relu(x + self.param(f"bias_{layer}", zeros, (channels,)))
         return x.reshape(*pictures.shape[:-1], math.prod(x.shape[1:]))
 

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from epo_jax.networks.config import Network
 from epo_jax.networks.layers import Dense
-from epo_jax.networks.memory import Memory, RecurrentInput
+from epo_jax.networks.recurrent import RecurrentInput, RecurrentLayer
 from epo_jax.networks.torsos import Torso
 from epo_jax.ops import distributions
 
@@ -35,9 +35,9 @@ _LOG_DEVIATIONS = math.log(1e-4), math.log(2.0)
 class NetworkOutput(NamedTuple):
     """All that one pass through a network gives."""
 
-    output: Any
-    hidden: Array  # the torso's
-    states: Array | None  # the recurrent layer's, after each step
+    output: Any = None
+    hidden: Any = None  # the torso's
+    states: Array | None = None  # the recurrent layer's, after each step
 
 
 class Actor(nn.Module):
@@ -62,23 +62,26 @@ class Actor(nn.Module):
         self,
         observations: Array,
         genes: Array | None = None,
-        recall: RecurrentInput | None = None,
+        recurrent: RecurrentInput | None = None,
         temperature: ArrayLike = 1.0,
     ) -> distributions.Distribution:
-        return self.run(observations, genes, recall, temperature).output
+        return self.run(observations, genes, recurrent, temperature).output
 
     @nn.compact
     def run(
         self,
         observations: Array,
         genes: Array | None,
-        recall: RecurrentInput | None,
+        recurrent: RecurrentInput | None,
         temperature: Any,
     ) -> NetworkOutput:
-        shape = self._noise_shape() + (2,) * (self.head == "beta")
-        outputs, hidden, states = _run(self.network, observations, genes, recall, shape)
+        shape = self._noise_shape()
+        if self.head == "beta":
+            shape = (*shape, 2)  # a mean and a concentration
+        outputs, hidden, states = _run(self.network, observations, genes, recurrent, shape)
         if self.head == "choices":
-            outputs = jnp.where(np.arange(shape[1]) < np.c_[list(self.actions)], outputs, -1e30)
+            exists = np.arange(shape[1]) < np.array(self.actions)[:, None]
+            outputs = jnp.where(exists, outputs, -1e30)
         if self.head == "gaussian":
             start = nn.initializers.constant(-0.5, jnp.float32)
             each = outputs.shape[-2:] if self.own_noise else shape
@@ -116,31 +119,36 @@ class Critic(nn.Module):
     bins: int
 
     def __call__(
-        self, observations: Array, genes: Array | None = None, recall: RecurrentInput | None = None
+        self,
+        observations: Array,
+        genes: Array | None = None,
+        recurrent: RecurrentInput | None = None,
     ) -> Array:
-        return self.run(observations, genes, recall).output
+        return self.run(observations, genes, recurrent).output
 
     @nn.compact
     def run(
-        self, observations: Array, genes: Array | None, recall: RecurrentInput | None
+        self, observations: Array, genes: Array | None, recurrent: RecurrentInput | None
     ) -> NetworkOutput:
-        return _run(self.network, observations, genes, recall, (self.bins,))
+        return _run(self.network, observations, genes, recurrent, (self.bins,))
 
 
 def _run(
     network: Network,
     observations: Array,
     genes: Array | None,
-    recall: RecurrentInput | None,
+    recurrent: RecurrentInput | None,
     shape: tuple[int, ...],
 ) -> NetworkOutput:
     x = hidden = Torso(network, name="torso")(observations, genes)
     states = None
     if network.memory:
-        if recall is None:
-            raise ValueError(f"A network with memory={network.memory!r} needs `recall`.")
-        x, states = Memory(network, name="memory")(hidden, recall)
+        if recurrent is None:
+            raise ValueError(f"A network with memory={network.memory!r} needs `recurrent`.")
+        x, states = RecurrentLayer(network, name="memory")(hidden, recurrent)
     residual = network.torso == "lime"
     # Small weights: the first policy is near uniform, and the first critic near constant.
-    head = Dense(math.prod(shape), 0.02, not residual, residual, network.dtype, name="head")
+    head = Dense(
+        math.prod(shape), 0.02, bias=not residual, normed=residual, dtype=network.dtype, name="head"
+    )
     return NetworkOutput(head(x).reshape(x.shape[:-1] + shape), hidden, states)

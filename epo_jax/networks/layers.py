@@ -76,10 +76,14 @@ class MLP(nn.Module):
         return x
 
 
+class _Bound(float):
+    """Tells `new_params` which parameters are ours, among whatever users' modules sow."""
+
+
 def weights(module: nn.Module, name: str, shape: tuple[int, ...], bound: float) -> Array:
     """A parameter of `module`, from U(±bound)."""
     if module.is_initializing():
-        module.sow("intermediates", name, bound)  # for `new_params`
+        module.sow("intermediates", name, _Bound(bound), reduce_fn=lambda _, bound: bound)
     draw = functools.partial(jax.random.uniform, dtype=jnp.float32, minval=-bound, maxval=bound)
     return module.param(name, draw, shape)
 
@@ -87,21 +91,23 @@ def weights(module: nn.Module, name: str, shape: tuple[int, ...], bound: float) 
 def new_params(key: Array, inputs: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
     """For each name's (module, *arguments), parameters distributed as `module.init` gives them.
 
-    All are cut from one draw, since a draw for each layer takes seconds to compile.
+    Our own layers' are cut from one draw, since a draw for each takes seconds to compile. Any
+    other layer keeps what its initialiser gave it, from a key of that module's own.
     """
     variables = {
-        name: module.init(key, *arguments, mutable=True)
-        for name, (module, *arguments) in inputs.items()
+        name: module.init(jax.random.fold_in(key, index), *arguments, mutable=True)
+        for index, (name, (module, *arguments)) in enumerate(inputs.items())
     }
-    params, bounds = (
-        flatten_dict({name: found[kind] for name, found in variables.items()})
+    params, sown = (
+        flatten_dict({name: found.get(kind, {}) for name, found in variables.items()})
         for kind in ("params", "intermediates")
     )
+    bounds = {path: float(bound) for path, bound in sown.items() if isinstance(bound, _Bound)}
     sizes = [params[path].size for path in bounds]
     noise = jax.lax.split(jax.random.uniform(key, (sum(sizes),), jnp.float32, -1, 1), sizes)
-    for (path, (bound, *_)), part in zip(bounds.items(), noise, strict=True):
+    for (path, bound), part in zip(bounds.items(), noise, strict=True):
         params[path] = bound * part.reshape(params[path].shape)
-    return unflatten_dict(params)
+    return {name: {} for name in inputs} | unflatten_dict(params)
 
 
 @jax.custom_jvp

@@ -31,15 +31,26 @@ class Torso(nn.Module):
                 )
             genes = genes.reshape(-1, genes.shape[-1])
         rows = observations.reshape(-1, observations.shape[-1])
-        layers = _lime if self.network.torso == "lime" else _mlp
-        hidden = layers(self.network, rows, expressions(self.network, genes))
-        return hidden.reshape(*observations.shape[:-1], self.network.width)
+        if isinstance(self.network.torso, nn.Module):
+            hidden = _user_torso(self.network.torso, rows, genes)
+        else:
+            layers = _lime if self.network.torso == "lime" else _mlp
+            hidden = layers(self.network, rows, expressions(self.network, genes))
+        return hidden.reshape(*observations.shape[:-1], hidden.shape[-1])
+
+
+def _user_torso(module: nn.Module, rows: Array, genes: Array | None) -> Array:
+    if genes is not None:
+        cycles = rows.reshape(-1, len(genes), rows.shape[-1])
+        genes = jnp.broadcast_to(genes, (cycles.shape[0], *genes.shape))
+        rows = jnp.concatenate([rows, genes.reshape(rows.shape[0], genes.shape[-1])], axis=-1)
+    return module.copy(name="module")(rows).astype(jnp.float32)
 
 
 def _mlp(network: Network, x: Array, genes: list[Expression | None]) -> Array:
     activation = ACTIVATIONS[network.activation or "tanh"]
-    for layer, expression in enumerate(genes):
-        dense = Dense(network.width, math.sqrt(3), dtype=network.dtype, name=f"layer_{layer}")
+    for layer, (width, expression) in enumerate(zip(network.widths, genes, strict=True)):
+        dense = Dense(width, math.sqrt(3), dtype=network.dtype, name=f"layer_{layer}")
         x = activation(dense(x, expression))
     return x
 
@@ -47,16 +58,16 @@ def _mlp(network: Network, x: Array, genes: list[Expression | None]) -> Array:
 def _lime(network: Network, x: Array, genes: list[Expression | None]) -> Array:
     """Residual blocks with layer-integrated memory: each reads a mix of all states so far."""
     activation = ACTIVATIONS[network.activation or "silu"]
-    dense = functools.partial(Dense, dtype=network.dtype)
+    dense, width = functools.partial(Dense, dtype=network.dtype), network.widths[0]
     joined = genes[0] if network.conditioning == "concat" else None
-    x = activation(dense(network.width, name="input")(x, joined))
+    x = activation(dense(width, name="input")(x, joined))
     states = [genes[0].apply(x) if genes[0] and network.conditioning == "add" else x]
     for layer, expression in enumerate(genes):
         x = _mix(states)
         if expression and expression.scale is not None:
             x = expression.apply(x)
-        x = activation(dense(2 * network.width, normed=True, name=f"expand_{layer}")(x))
-        states.append(states[-1] + dense(network.width, name=f"contract_{layer}")(x))
+        x = activation(dense(2 * width, normed=True, name=f"expand_{layer}")(x))
+        states.append(states[-1] + dense(width, name=f"contract_{layer}")(x))
     return _mix(states)
 
 

@@ -21,7 +21,7 @@ def gae(
         δ[t] = r[t] + γ·V(s′[t])·(1 − terminated[t]) − V(s[t])
         A[t] = δ[t] + γλ·(1 − ended[t])·A[t + 1],   A[T] = 0
 
-    `next_values` are of the observations before any reset. So a truncation and the window's last
+    `next_values` are of the observations before any reset. So a truncation and the rollout's last
     step bootstrap, a termination does not, and nothing flows from one episode into another.
 
     >>> zeros, never = jnp.zeros(3), jnp.zeros(3, bool)

@@ -118,7 +118,7 @@ def comparable(fitness: Array) -> Array:
 
 
 def ranking(fitness: Array) -> Array:
-    """RolloutState from the least fit to the fittest. A fitness that is not finite ranks last.
+    """Slots from the least fit to the fittest. A fitness that is not finite ranks last.
 
     >>> ranking(jnp.array([2.0, jnp.nan, 1.0])).tolist()
     [1, 2, 0]

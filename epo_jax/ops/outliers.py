@@ -119,8 +119,8 @@ def narrow_if_idle(
     whether it happened.
     """
     using = jnp.abs(targets).max(axis=0) > _USED_SHARE * value_range.width
-    used, slots = pooled_sum((using.sum(), using.size), axis_name)
-    idle_steps = jnp.maximum(evidence.idle_steps + len(targets) - used / (GLITCH_RATE * slots), 0)
+    used, envs = pooled_sum((using.sum(), using.size), axis_name)
+    idle_steps = jnp.maximum(evidence.idle_steps + len(targets) - used / (GLITCH_RATE * envs), 0)
     below, above = jnp.maximum(pooled_max(jnp.stack([-rewards.min(), rewards.max()]), axis_name), 0)
     again = (idle_steps >= _IDLE_STEPS) & (used == 0) & (below + above > 0)
     value_range = value_range.replace(

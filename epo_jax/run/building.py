@@ -7,20 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from epo_jax.algorithms.common import AgentSettings, BasePlan, Metrics
+from epo_jax.algorithms.common import AgentSettings
+from epo_jax.algorithms.trainer import AnyState, Metrics, Trainer
 from epo_jax.ops.randomness import checked_key
 from epo_jax.run import devices as pool
 from epo_jax.run import loop, resuming
-from epo_jax.run.planning import check_kind, plan_for
+from epo_jax.run.planning import check_kind, trainer_for
 from epo_jax.settings import ConfigError, is_tracer
-from epo_jax.store.checkpoints import to_arrays
+from epo_jax.store.arrays import to_arrays
 
 
 class Algorithm(NamedTuple):
     """`state = init(key)`, then `state, metrics = step(state)` for each generation."""
 
-    init: Callable[[Array], pool.State]
-    step: Callable[[pool.State], tuple[pool.State, Metrics]]
+    init: Callable[[Array], AnyState]
+    step: Callable[[AnyState], tuple[AnyState, Metrics]]
 
 
 def build(config: AgentSettings, *, devices: Sequence[Any] | None = None) -> Algorithm:
@@ -31,37 +32,36 @@ def build(config: AgentSettings, *, devices: Sequence[Any] | None = None) -> Alg
     """
     check_kind(config)
     chosen = pool.choose(devices)
-    plan, latest = plan_for(config, chosen), [None]
+    trainer = trainer_for(config, chosen)
+    latest: list[Array | None] = [None]
 
-    def step(state: pool.State) -> tuple[pool.State, Metrics]:
+    def step(state: AnyState) -> tuple[AnyState, Metrics]:
         if state.generation is not latest[0]:  # checking our own would make each step wait
-            state = _checked(plan, state)
-        state, table = pool.advance(chosen, plan, state, 1, loop.CHUNK_ROWS)
+            state = _checked(trainer, state)
+        state, table = pool.advance(chosen, trainer, state, 1, loop.CHUNK_ROWS)
         latest[0] = None if is_tracer(state) else state.generation
         return state, _first_row(table)
 
-    return Algorithm(lambda key: pool.start(chosen, plan, checked_key(key)), step)
+    return Algorithm(lambda key: pool.start(chosen, trainer, checked_key(key)), step)
 
 
-def _checked(plan: BasePlan, state: pool.State) -> pool.State:
+def _checked(trainer: Trainer, state: AnyState) -> AnyState:
     """A state from elsewhere, whose policy holds its own environment and some settings."""
-    policy, config = state.policy, plan.config
-    settings = {"observation_clip": config.observation_clip}
-    if hasattr(config, "temperature"):
-        settings["temperature"] = config.temperature
-    if len({jax.tree.structure(env) for env in (policy.env, plan.env)}) > 1:
+    policy, settings = state.policy, trainer.agent_settings
+    held = {name: getattr(policy.agent, name) for name in settings}
+    if len({jax.tree.structure(env) for env in (policy.env, trainer.env)}) > 1:
         conflicts = ["env is another one there, or has been edited since"]
-    elif is_tracer([policy, plan]):  # nothing can be compared or raised, so the config's hold
-        ours = {"env": plan.env, **settings}
-        theirs = {name: getattr(policy, name) for name in ours}
-        ours = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), ours, theirs)
-        return state.replace(policy=policy.replace(**ours))
+    elif is_tracer([policy, trainer]):  # nothing can be compared or raised, so the config's hold
+        env, settings = jax.tree.map(
+            lambda x, like: jnp.asarray(x, like.dtype), (trainer.env, settings), (policy.env, held)
+        )
+        return state.replace(policy=policy.replace(env=env, agent=policy.agent.replace(**settings)))
     else:
-        conflicts = [*resuming.changed_params(to_arrays({"env": policy.env}), plan.env)]
+        conflicts = [*resuming.changed_params(to_arrays(policy.env, "env"), trainer.env)]
         conflicts += [
-            f"{name} is {getattr(policy, name)} there, not {value}"
+            f"{name} is {held[name]} there, not {value}"
             for name, value in settings.items()
-            if getattr(policy, name) != value
+            if held[name] != value
         ]
     if conflicts:
         raise ConfigError(

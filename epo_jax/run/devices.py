@@ -11,13 +11,11 @@ import psutil
 from jax import Array
 
 from epo_jax.agents.policy import Policy
-from epo_jax.algorithms import METHODS
-from epo_jax.algorithms.common import DEVICE_AXIS, BasePlan, Metrics
+from epo_jax.algorithms.trainer import DEVICE_AXIS, AnyState, Metrics, Trainer
 from epo_jax.run.hosts import Hosts
 from epo_jax.settings import ConfigError
 
 Devices = tuple[Any, ...]
-State = Any  # an algorithm's
 
 
 def choose(devices: Sequence[Any] | None) -> Devices:
@@ -39,28 +37,35 @@ def memory_each(devices: Devices) -> int:
     return limit or psutil.virtual_memory().total // len(local)
 
 
-def start(devices: Devices, plan: BasePlan, key: Array, init: Policy | None = None) -> State:
-    """The first state. Its slots have a leading axis of this host's devices; the rest is shared."""
-    shared, slots = _first(devices)(plan, jax.random.key_data(key), init, _places(devices))
-    return shared.replace(slots=slots)
+def start(devices: Devices, trainer: Trainer, key: Array, init: Policy | None = None) -> AnyState:
+    """The first state. Its `per_device` has a leading axis of this host's devices."""
+    shared, per_device = _first(devices)(trainer, jax.random.key_data(key), init, _places(devices))
+    return shared.replace(per_device=per_device)
 
 
 def advance(
-    devices: Devices, plan: BasePlan, state: State, count: int, rows: int
-) -> tuple[State, Metrics]:
+    devices: Devices, trainer: Trainer, state: AnyState, count: int, rows: int
+) -> tuple[AnyState, Metrics]:
     """Run `count` generations, which fill the first of the metrics' `rows`.
 
     Only `rows` is compiled in, so chunks of any length up to it share one program. The old state
     stays whole, so that it can be saved if the chunk is interrupted.
     """
-    arguments = plan, state.replace(slots=None), state.slots, count, rows, _places(devices)
-    shared, slots, metrics = _later(devices)(*arguments)
-    return shared.replace(slots=slots), metrics
+    arguments = (
+        trainer,
+        state.replace(per_device=None),
+        state.per_device,
+        count,
+        rows,
+        _places(devices),
+    )
+    shared, per_device, metrics = _later(devices)(*arguments)
+    return shared.replace(per_device=per_device), metrics
 
 
-def metric_names(devices: Devices, plan: BasePlan, state: State, rows: int) -> list[str]:
+def metric_names(devices: Devices, trainer: Trainer, state: AnyState, rows: int) -> list[str]:
     """Those that `advance` would give. Its trace is kept for when it runs."""
-    arguments = plan, state.replace(slots=None), state.slots, 1, rows, _places(devices)
+    arguments = trainer, state.replace(per_device=None), state.per_device, 1, rows, _places(devices)
     return list(_later(devices).lower(*arguments).out_info[2])  # type: ignore[attr-defined]
 
 
@@ -87,29 +92,29 @@ def _later(devices: Devices) -> Callable[..., Any]:
     )
 
 
-def _start(plan: BasePlan, key: Array, init: Policy | None, _: Array) -> tuple[State, Any]:
-    state = _strongly_typed(METHODS[type(plan.config)].init(plan, key, init))
-    return state.replace(slots=None), state.slots
+def _start(trainer: Trainer, key: Array, init: Policy | None, _: Array) -> tuple[AnyState, Any]:
+    state = _strongly_typed(trainer.init(key, init))
+    return state.replace(per_device=None), state.per_device
 
 
 def _chunk(
-    plan: BasePlan, shared: State, slots: Any, count: Array, rows: int, _: Array
-) -> tuple[State, Any, Metrics]:
-    state = shared.replace(slots=slots)
+    trainer: Trainer, shared: AnyState, per_device: Any, count: Array, rows: int, _: Array
+) -> tuple[AnyState, Any, Metrics]:
+    state = shared.replace(per_device=per_device)
     # Jitted, so that finding the metrics' shapes is not a second trace.
-    step = jax.jit(METHODS[type(plan.config)].step)
+    step = jax.jit(type(trainer).step)
 
-    def record(index: Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
-        state, row = step(plan, carry[0])
+    def record(index: Array, carry: tuple[AnyState, Metrics]) -> tuple[AnyState, Metrics]:
+        state, row = step(trainer, carry[0])
         return state, jax.tree.map(lambda column, x: column.at[index].set(x), carry[1], row)
 
-    row = jax.eval_shape(step, plan, state)[1]
+    row = jax.eval_shape(step, trainer, state)[1]
     table = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), row)
     state, table = jax.lax.fori_loop(0, count, record, (state, table))
-    return state.replace(slots=None), state.slots, table
+    return state.replace(per_device=None), state.per_device, table
 
 
-def _strongly_typed(state: State) -> State:
+def _strongly_typed(state: AnyState) -> AnyState:
     """A weak type that a generation makes strong would compile the next chunk again."""
     return jax.tree.map(
         lambda x: jnp.asarray(x).astype(jax.typeof(x).dtype) if jax.typeof(x).weak_type else x,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from epo_jax.agents.policy import Policy
+from epo_jax.agents.policy import Policy, check_gene, decide
 from epo_jax.algorithms.common import check_memory
 from epo_jax.data.episodes import Progress, Watcher, default_cap, play
 from epo_jax.ops.randomness import checked_key
@@ -36,15 +36,16 @@ def evaluate(
     check_count("episodes", episodes)
     if max_episode_steps is not None:
         check_count("max_episode_steps", max_episode_steps)
-    gene, key, env = policy.check_gene(gene), checked_key(key), policy.env.current()
-    each = 16 * (env.observations.size + policy.actor.network.width)
+    gene, key, env = check_gene(policy, gene), checked_key(key), policy.env.current()
+    widest = max((x.shape[-1] for x in jax.tree.leaves(policy.params) if x.ndim), default=0)
+    each = 16 * (env.observations.size + widest)
     check_memory({f"episodes={episodes}": each * episodes}, memory_each(jax.local_devices()[:1]))
 
     def work() -> tuple[Progress, Array]:
         return _played(policy.replace(env=env), key, int(episodes), gene, max_episode_steps)
 
     # Under jit even a new constant is traced.
-    if is_tracer([policy, key, gene, jnp.zeros(())]) or env.traced:
+    if is_tracer([policy, key, gene, jnp.zeros(())]) or env.snapshot.traced:
         return work()[0].returns
     with env.session():
         played, cap = interruptibly(work)
@@ -69,8 +70,8 @@ def check_count(name: str, value: Any) -> None:
 def play_greedily(
     policy: Policy, key: Array, episodes: int, gene: Any, cap: Any, watcher: Watcher | None = None
 ) -> tuple[Progress, Any]:
-    def act(observations: Any, memory: Any, rewards: Array) -> tuple[Any, Any]:
-        return policy.act(observations, memory, gene=gene, reward=rewards)
+    def act(features: Array, memory: Any, rewards: Array) -> tuple[Array, Any]:
+        return decide(policy, features, memory, None, gene, rewards)
 
     return play(policy.env, act, jax.random.split(key, episodes), cap, watcher)
 

@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 
 from epo_jax.settings import ConfigError
 
+_PIECE = 2**26  # bytes
 _votes = itertools.count()
 
 
@@ -29,13 +30,13 @@ class Hosts:
 
     @property
     def is_first(self) -> bool:
-        """Whether this is the process that writes."""
+        """Whether this is the process that keeps the run's folder."""
         return self.index == 0
 
     def from_first(self, action: Callable[[], Any]) -> Any:
         """Act on the first process, and give all its result, or its error.
 
-        The result must be text, or a dict of arrays.
+        The result may hold text, numbers and arrays, in dicts.
         """
         if self.count == 1:
             return action()
@@ -44,10 +45,9 @@ class Hosts:
             outcome["result"] = action() if self.is_first else None
         except (ConfigError, OSError) as error:
             outcome = {"error": str(error), "refused": isinstance(error, ConfigError)}
-        data = np.frombuffer(serialization.msgpack_serialize(outcome), np.uint8)
-        size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
-        data = multihost_utils.broadcast_one_to_all(np.resize(data, size))
-        shared: Any = serialization.msgpack_restore(np.asarray(data, np.uint8).tobytes())
+        shared: Any = serialization.msgpack_restore(
+            _broadcast(serialization.msgpack_serialize(outcome))
+        )
         if "error" in shared:
             raise (ConfigError if shared["refused"] else OSError)(shared["error"])
         return shared["result"]
@@ -58,13 +58,32 @@ class Hosts:
             return list(numbers)
         return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(axis=0).tolist()
 
-    def joined(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """All processes' arrays, joined along their first axis."""
-        return arrays if self.count == 1 else multihost_utils.process_allgather(arrays, tiled=True)
+    def on_each(self, action: Callable[[], None]) -> None:
+        """Act on every process. If one cannot write, all raise an `OSError`."""
+        failure = None
+        try:
+            action()
+        except OSError as error:
+            failure = error
+        (failed,) = self.largest(self.index if failure else -1)
+        if failed >= 0:
+            raise failure or OSError(f"Process {failed} cannot write to the run's folder.")
 
-    def own_part(self, array: Any, shape: tuple[int, ...]) -> Any:
-        """The inverse of `joined`, for a part of this shape."""
-        return array.reshape(self.count, *shape)[self.index]
+    def own_part(self, array: np.ndarray) -> np.ndarray:
+        """This process's share of the first axis."""
+        return np.split(array, self.count)[self.index]
+
+
+def _broadcast(data: bytes) -> bytes:
+    """The first process's bytes. They go in pieces, as JAX counts in 32 bits."""
+
+    def send(piece: bytes, size: int) -> bytes:
+        padded = np.frombuffer(piece.ljust(size, b"\0")[:size], np.uint8)
+        return np.asarray(multihost_utils.broadcast_one_to_all(padded), np.uint8).tobytes()
+
+    size = int.from_bytes(send(len(data).to_bytes(8), 8))
+    starts = range(0, size, _PIECE)
+    return b"".join(send(data[at : at + _PIECE], min(_PIECE, size - at)) for at in starts)
 
 
 def preempted() -> bool:

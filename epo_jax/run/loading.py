@@ -1,54 +1,77 @@
 """`load`: a run from its folder."""
 
+import dataclasses
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-from epo_jax.algorithms import METHODS
-from epo_jax.run import devices as pool
-from epo_jax.run import identity, resuming
+from epo_jax.algorithms import TRAINERS, config_class
+from epo_jax.naming import changed_shape, named_leaves
+from epo_jax.run import resuming, user_code
 from epo_jax.run.train import Result
-from epo_jax.settings import ConfigError
-from epo_jax.store import checkpoints
-from epo_jax.store.checkpoints import under
-from epo_jax.store.folder import CHECKPOINTS, local_path, read_record
+from epo_jax.settings import ConfigError, suggest
+from epo_jax.store import checkpoints, identity
+from epo_jax.store.arrays import from_arrays, under
+from epo_jax.store.folder import CHECKPOINTS, local_path, read_identity
 from epo_jax.store.stored_config import from_json, is_code, without_code
 
 
-def load(run_dir: str | os.PathLike[str], env: Any = None) -> Result:
-    """A run as of its last checkpoint. `env` is needed only if the run was not given an id.
+def load(run_dir: str | os.PathLike[str], env: Any = None, **code: Any) -> Result:
+    """A run as of its last checkpoint.
 
-    load("runs/cartpole").policy.act(obs)
+    A folder holds no code. So pass `env` if the run was not given an id, and `actor` or `critic`
+    if they had modules of yours.
+
+        load("runs/cartpole").policy.act(obs)
     """
     folder = local_path(run_dir)
-    record = read_record(folder)
-    stored, settings = record["config"], without_code(record["config"]) | identity.inherited(record)
-    if env is None and is_code(stored["env"]):
-        raise ConfigError(f"{folder} was trained on a {stored['env']['$python']}. Pass one as env.")
-    if env is not None:
-        settings["env"] = env
-        if not (isinstance(env, str) or callable(env)):  # an instance has had its arguments
-            settings["env_kwargs"] = None
-    cls: Any = next(cls for cls, method in METHODS.items() if method.name == record["algorithm"])
-    plan = METHODS[cls].make_plan(from_json(cls, settings), record["devices"], math.inf)
-    _, arrays = checkpoints.restore(folder / CHECKPOINTS) or (0, None)
-    if arrays is None:
+    stored = read_identity(folder)
+    config = _config(folder, stored, env, code)
+    trainer = TRAINERS[type(config)].create(config, stored["devices"], math.inf)
+    checkpoint = checkpoints.restore(folder / CHECKPOINTS)
+    if checkpoint is None:
         raise ConfigError(f"{folder} has no checkpoint yet.")
 
-    like = jax.eval_shape(METHODS[cls].init, plan.replace(devices=1), jax.random.PRNGKey(0))
-    if is_code(stored["optimizer"]):  # its state's classes are unknown, so it stays named arrays
-        like = _with_optimizer_states(like, arrays)
-    state = resuming.read_state(arrays, like, plan.env)
-    if jax.tree.map(np.shape, state.policy.params) != jax.tree.map(np.shape, like.policy.params):
-        raise ConfigError(f"env={env!r} does not fit the networks in {folder}.")
+    one_device = user_code.with_digests(trainer).replace(devices=1)
+    like = jax.eval_shape(one_device.init, jax.random.PRNGKey(0))
+    weights = under(checkpoint.state, "policy/params/")
+    if change := changed_shape(weights, named_leaves(like.policy.params)):
+        given = " and ".join(["env"] * (env is not None) + list(code)) or "env"
+        raise ConfigError(f"{given} does not fit the networks in {folder}: {change}.")
+    state = resuming.read_shared(checkpoint.state, like, trainer.env)
+    if (parts := checkpoints.read_parts(folder / CHECKPOINTS, checkpoint)) is not None:
+        state = state.replace(per_device=from_arrays(parts, like.per_device, "device"))
     state = jax.device_put(state)
-    return Result(state, state.policy, under(arrays, "metrics/"))
+    return Result(state, state.policy, checkpoint.metrics)
 
 
-def _with_optimizer_states(state: pool.State, arrays: checkpoints.Arrays) -> pool.State:
-    holder = "learner" if hasattr(state, "learner") else "members"
-    stored = under(arrays, f"state/{holder}/optimizer_states/")
-    return state.replace(**{holder: getattr(state, holder).replace(optimizer_states=stored)})
+def _config(folder: Path, stored: identity.Identity, env: Any, code: dict[str, Any]) -> Any:
+    """The stored settings with the caller's code. A policy acts without the rest of the code."""
+    cls, settings = config_class(stored["algorithm"]), stored["config"]
+    known = [field.name for field in dataclasses.fields(cls)]
+    for name in code.keys() - known:
+        raise ConfigError(f"{name!r} is not a setting. {suggest(name, known)}")
+    if env is None and is_code(settings["env"]):
+        raise ConfigError(
+            f"{folder} was trained on a {settings['env']['$python']}. Pass one as env."
+        )
+    for role in sorted({"actor", "critic"} & settings.keys() - code.keys()):
+        for part, module in settings[role].items():
+            if is_code(module):
+                raise ConfigError(
+                    f"{folder} has a {module['$python']} as its {role}'s {part}. Pass the run's "
+                    f"Network as {role}."
+                )
+
+    settings = without_code(settings) | identity.inherited(stored)
+    settings = {name: x for name, x in settings.items() if name not in ("addons", *code)}
+    config = dataclasses.replace(from_json(cls, {"env": None} | settings), **code)
+    if env is None:
+        return config
+    takes_arguments = isinstance(env, str) or callable(env)
+    return dataclasses.replace(
+        config, env=env, env_kwargs=config.env_kwargs if takes_arguments else None
+    )

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from epo_jax.algorithms.common import FAULTS, BasePlan
+from epo_jax.algorithms.common import FAULTS
+from epo_jax.algorithms.trainer import AnyState, Trainer
 from epo_jax.run import devices as pool
 from epo_jax.run.hosts import Hosts, preempted
 from epo_jax.run.interrupts import Signals, interruptibly
@@ -35,32 +36,38 @@ class Recording(NamedTuple):
     """Where a run goes as it runs. All processes call both functions."""
 
     write: Callable[[Table], None]
-    save: Callable[[pool.State, Table], None]
+    save: Callable[[AnyState, Table], None]  # with the metrics since the last save
     seconds: float  # between saves
 
 
 class Loop:
-    """A run under way. `state` and `chunks` always tell of the same generations."""
+    """A run under way. `state` and the chunks of metrics always tell of the same generations."""
 
     def __init__(
         self,
         devices: pool.Devices,
-        plan: BasePlan,
-        state: pool.State,
+        trainer: Trainer,
+        state: AnyState,
         earlier: Table | None,
         recording: Recording | None,
         signals: Signals,
     ) -> None:
-        self.devices, self.plan, self.recording, self.signals = devices, plan, recording, signals
+        self.devices, self.trainer, self.recording, self.signals = (
+            devices,
+            trainer,
+            recording,
+            signals,
+        )
         self.hosts = Hosts(devices)
         self.state, self.chunks = state, [earlier] if earlier else []
+        self.saved_chunks = len(self.chunks)
         self.done, self.saved_at = int(state.generation), time.perf_counter()
         self.untold = dict(_NEWS)
 
-    def run(self, callback: Callback | None, progress: bool) -> tuple[pool.State, Table]:
-        """Go on to the plan's last generation. However that ends, what is done is saved."""
-        size, total = self.plan.steps_per_generation or 1, int(self.plan.generations)
-        unit = "step" if self.plan.steps_per_generation else "gen"
+    def run(self, callback: Callback | None, progress: bool) -> tuple[AnyState, Table]:
+        """Go on to the last generation. However that ends, what is done is saved."""
+        size, total = self.trainer.steps_per_generation or 1, int(self.trainer.generations)
+        unit = "step" if self.trainer.steps_per_generation else "gen"
         hidden = not (progress and self.hosts.is_first)
         bar = tqdm(
             total=total * size, initial=self.done * size, unit=unit, unit_scale=True, disable=hidden
@@ -93,10 +100,10 @@ class Loop:
         return self.state, _joined(self.chunks)
 
     def _advance(self, count: int) -> Table:
-        arguments = self.devices, self.plan, self.state, count, CHUNK_ROWS
+        arguments = self.devices, self.trainer, self.state, count, CHUNK_ROWS
         state, table = interruptibly(lambda: pool.advance(*arguments))
         chunk = {name: rows[:count].copy() for name, rows in jax.device_get(table).items()}
-        chunk = with_steps(self.plan, chunk, self.chunks[-1]["steps"][-1] if self.chunks else 0)
+        chunk = with_steps(self.trainer, chunk, self.chunks[-1]["steps"][-1] if self.chunks else 0)
         with self.signals.shielded():
             if self.recording:
                 self.recording.write(chunk)
@@ -118,19 +125,20 @@ class Loop:
         return -shortest, bool(stopped or caught)
 
     def _save(self) -> None:
-        if self.recording and self.chunks:
+        if self.recording and (unsaved := self.chunks[self.saved_chunks :]):
             with self.signals.shielded():
-                self.chunks = [_joined(self.chunks)]
-                self.recording.save(self.state, self.chunks[0])
+                self.chunks[self.saved_chunks :] = [_joined(unsaved)]
+                self.recording.save(self.state, self.chunks[-1])
+                self.saved_chunks = len(self.chunks)
             self.saved_at = time.perf_counter()
 
 
-def run_mapped(devices: pool.Devices, plan: BasePlan, state: pool.State) -> tuple[pool.State, Any]:
+def run_mapped(devices: pool.Devices, trainer: Trainer, state: AnyState) -> tuple[AnyState, Any]:
     """A whole run under a plain `jax.vmap`: in chunks too, so that Ctrl-C is heard between them."""
-    chunks, left, count = [], int(plan.generations), 1
+    chunks, left, count = [], int(trainer.generations), 1
     while left:
         began, count = time.perf_counter(), min(count, left)
-        state, table = pool.advance(devices, plan, state, count, CHUNK_ROWS)
+        state, table = pool.advance(devices, trainer, state, count, CHUNK_ROWS)
         jax.block_until_ready(state.generation)  # which all members share, so it is a plain array
         quick = time.perf_counter() - began < _CHUNK_SECONDS
         chunks.append(_first_rows(table, count))
@@ -145,10 +153,10 @@ def _first_rows(table: Any, count: int) -> Any:
     return jax.tree.map(lambda rows: rows[:count], table)
 
 
-def with_steps(plan: BasePlan, rows: Any, before: Any, dtype: Any = np.int64) -> Any:
+def with_steps(trainer: Trainer, rows: Any, before: Any, dtype: Any = np.int64) -> Any:
     """Add the running count of steps. On the host it may pass what JAX's int32 holds."""
     rows = dict(rows)
-    new = rows.pop("new_steps", np.full(len(rows["fault"]), plan.steps_per_generation))
+    new = rows.pop("new_steps", np.full(len(rows["fault"]), trainer.steps_per_generation))
     return rows | {"steps": before + new.astype(dtype).cumsum()}
 
 

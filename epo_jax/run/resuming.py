@@ -1,31 +1,61 @@
-"""Between a run in memory and the arrays of a checkpoint."""
+"""Between a run in memory, on however many hosts, and its folder."""
 
+import contextlib
 import math
+import uuid
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from epo_jax.algorithms.common import BasePlan
-from epo_jax.envs import Environment
+from epo_jax.algorithms.trainer import AnyState, Trainer
+from epo_jax.envs import Task
 from epo_jax.fingerprints import is_key
-from epo_jax.run.devices import State
+from epo_jax.naming import changed_shape, named_leaves
 from epo_jax.run.hosts import Hosts
 from epo_jax.settings import ConfigError
-from epo_jax.store.checkpoints import Arrays, from_arrays, names, to_arrays, under
+from epo_jax.store import checkpoints
+from epo_jax.store.arrays import Arrays, from_arrays, to_arrays
+from epo_jax.store.checkpoints import Checkpoint
+from epo_jax.store.folder import CHECKPOINTS, Folder
+from epo_jax.store.identity import Identity
 from epo_jax.store.tables import Table
 
 
-def snapshot(hosts: Hosts, state: State, metrics: Table) -> Arrays:
-    """The whole run. Metrics are in it, so that they can never disagree with the state."""
-    shared = to_arrays({"state": state.replace(slots=None), "metrics": metrics})
-    return shared | hosts.joined(to_arrays({"state": {"slots": state.slots}}))
+def save(hosts: Hosts, folder: Folder, state: AnyState, new_metrics: Table) -> None:
+    """Each host writes its own devices' state. The first comes last, and adds what is shared."""
+    count = 1 if state.per_device is None else hosts.count
+    generation, stamp = int(state.generation), hosts.from_first(lambda: uuid.uuid4().hex)
+
+    def save_part() -> None:
+        if 0 < hosts.index < count:
+            folder.save_part(generation, hosts.index, stamp, to_arrays(state.per_device, "device"))
+
+    hosts.on_each(save_part)
+    oldest = hosts.from_first(
+        lambda: folder.save(Checkpoint(to_arrays(state), new_metrics, count, stamp))
+    )
+    hosts.on_each(lambda: checkpoints.drop_parts(folder.path / CHECKPOINTS, before=oldest))
 
 
-def changed_params(stored: Arrays, env: Environment) -> Iterator[str]:
-    """Words for each of the environment's params that differs from a policy's stored ones."""
-    for name, value in under(to_arrays(env), "params/").items():
+def open_folder(
+    hosts: Hosts, folder: Folder, asked: Identity, stack: contextlib.ExitStack
+) -> Checkpoint | None:
+    """The first host holds the folder until `stack` closes. All get the checkpoint, if any."""
+
+    def fields() -> dict[str, Any] | None:
+        checkpoint = folder.open(asked, stack)
+        return checkpoint._asdict() if checkpoint else None
+
+    found = hosts.from_first(fields)
+    return Checkpoint(**found) if found else None
+
+
+def changed_params(stored: Arrays, env: Task) -> Iterator[str]:
+    """Words for each of the environment's params that differs from those in a policy's arrays."""
+    for name, value in to_arrays(env.params).items():
         old = stored.get(f"env/params/{name}")
         if old is None:
             continue
@@ -35,47 +65,73 @@ def changed_params(stored: Arrays, env: Environment) -> Iterator[str]:
             yield f"env_params.{name.replace('/', '.')} is {old!s} there, not {value!s}"
 
 
-def read_state(arrays: Arrays, like: State, env: Environment) -> State:
-    """The stored state. Episodes that no longer fit the environment's state stay named arrays."""
-    arrays = under(arrays, "state/")
+def read_shared(arrays: Arrays, like: AnyState, env: Task) -> AnyState:
+    """The stored state without `per_device`."""
     # A later version of the environment may have params that the stored one lacks.
-    for policy in {
-        name.partition("policy/params/")[0] for name in arrays if "policy/params/" in name
-    }:
-        arrays = {f"{policy}policy/env/{name}": x for name, x in to_arrays(env).items()} | arrays
-    if like.slots is not None and not _episodes_fit(arrays, like):
-        episodes = under(arrays, "slots/env_state/") or arrays["slots/env_state"]
-        like = like.replace(slots=like.slots.replace(env_state=episodes))
-    return from_arrays(arrays, like)
+    arrays = to_arrays(env, "policy/env") | to_arrays(env, "record/policy/env") | arrays
+    return from_arrays(arrays, like.replace(per_device=None))
 
 
-def resumed(hosts: Hosts, plan: BasePlan, fresh: State, arrays: Arrays) -> State:
+def resumed(
+    hosts: Hosts, folder: Folder, trainer: Trainer, fresh: AnyState, checkpoint: Checkpoint
+) -> AnyState:
     """The stored state, on the devices that `fresh` is on."""
-    stored, slots = read_state(arrays, fresh, plan.env), fresh.slots
-    if slots is not None:
-        stored_envs = math.prod(stored.slots.time.shape)
-        envs = slots.time.size * hosts.count
-        if stored_envs != envs:
-            raise ConfigError(
-                f"The stored run has {stored_envs} environments, and on {plan.devices} device(s) "
-                f"it would have {envs}. The {len(stored.slots.time)} that it had would work."
+    stored = read_shared(checkpoint.state, fresh, trainer.env)
+    if change := changed_shape(stored, fresh.replace(per_device=None)):
+        raise ConfigError(
+            f"The stored run does not fit this one: {change}. The environment and the code that it "
+            "was trained with would work."
+        )
+    per_device = fresh.per_device
+    if per_device is not None:
+        _check_size(hosts, trainer, per_device, checkpoint)
+        if not trainer.env.on_host:  # or the episodes under way are gone
+            per_device = _own_episodes(hosts, folder, per_device, checkpoint) or per_device
+    return jax.tree.map(_placed, stored.replace(per_device=per_device), fresh)
+
+
+def _check_size(hosts: Hosts, trainer: Trainer, fresh: Any, checkpoint: Checkpoint) -> None:
+    arrays = named_leaves(fresh, "device")
+    name = min(arrays.keys() & checkpoint.state.keys(), key=lambda name: arrays[name].size)
+    devices, each = checkpoint.state[name].shape[:2]
+    before, now = checkpoint.hosts * devices * each, hosts.count * math.prod(arrays[name].shape[:2])
+    if before != now:
+        raise ConfigError(
+            f"The stored run has {before} environments for each gene, and on {trainer.devices} "
+            f"device(s) it would have {now}. The {checkpoint.hosts * devices} that it had "
+            "would work."
+        )
+
+
+def _own_episodes(hosts: Hosts, folder: Folder, fresh: Any, checkpoint: Checkpoint) -> Any:
+    """This host's share of the stored `per_device`, or None if new episodes must start."""
+    path, arrays = folder.path / CHECKPOINTS, None
+    if checkpoint.hosts == hosts.count:
+        arrays = checkpoints.read_part(path, checkpoint, hosts.index)
+    if hosts.largest(arrays is None)[0]:
+        whole = hosts.from_first(lambda: checkpoints.read_parts(path, checkpoint))
+        if whole is None:
+            warnings.warn(
+                f"A host's part of checkpoint {checkpoint.generation} in {folder.path} is missing "
+                "or damaged. The run goes on with new episodes.",
+                stacklevel=4,
             )
-        # Otherwise the episodes under way are gone, and new ones start.
-        if not plan.env.on_host and _episodes_fit(under(arrays, "state/"), fresh):
-            slots = jax.tree.map(lambda x, like: hosts.own_part(x, like.shape), stored.slots, slots)
-    return jax.tree.map(_placed, stored.replace(slots=slots), fresh)
+            return None
+        arrays = {name: hosts.own_part(_by_env(x)) for name, x in whole.items()}
+    else:
+        arrays = jax.tree.map(_by_env, arrays)
+
+    assert arrays is not None
+    devices = len(jax.tree.leaves(fresh)[0])
+    arrays = {name: np.stack(np.split(x, devices)) for name, x in arrays.items()}
+    stored = from_arrays(arrays, fresh, "device")
+    return None if changed_shape(stored, fresh) else stored
 
 
-def _episodes_fit(arrays: Arrays, like: State) -> bool:
-    """Whether the stored episodes have the arrays that the environment's state has now."""
-    needed = names({"slots": {"env_state": like.slots.env_state}})
-    return needed == {name for name in arrays if name.startswith("slots/env_state")}
+def _by_env(array: np.ndarray) -> np.ndarray:
+    """From [devices, environments, ...] to one axis of environments."""
+    return array.reshape(len(array) * array.shape[1], *array.shape[2:])
 
 
 def _placed(array: Any, like: Any) -> Any:
-    if np.shape(array) != like.shape:
-        raise ConfigError(
-            f"The stored run has an array of shape {np.shape(array)} where this one has "
-            f"{like.shape}. The environment that it was trained on would work."
-        )
     return jax.device_put(array if is_key(like) else array.astype(like.dtype), like.sharding)

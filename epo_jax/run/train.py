@@ -1,6 +1,7 @@
 """`train`: setting a run up, new or resumed."""
 
 import contextlib
+import functools
 import json
 import math
 import numbers
@@ -15,19 +16,21 @@ from flax import struct
 from jax import Array
 
 from epo_jax.agents.policy import Policy
-from epo_jax.algorithms.common import AgentSettings, BasePlan
+from epo_jax.algorithms.common import AgentSettings
 from epo_jax.algorithms.starting import infer_from_policy
+from epo_jax.algorithms.trainer import AnyState, Trainer
 from epo_jax.fingerprints import is_traced
 from epo_jax.ops.randomness import checked_key
 from epo_jax.run import devices as pool
-from epo_jax.run import identity, loop, resuming, tracking, user_code
+from epo_jax.run import loop, resuming, tracking, user_code
 from epo_jax.run.hosts import Hosts
 from epo_jax.run.interrupts import GRACE_SECONDS, interruptibly, stoppable
-from epo_jax.run.planning import check_kind, plan_for
+from epo_jax.run.planning import check_kind, trainer_for
 from epo_jax.settings import ConfigError, is_tracer
-from epo_jax.store.checkpoints import under
+from epo_jax.store import identity
+from epo_jax.store.arrays import under
+from epo_jax.store.checkpoints import Checkpoint
 from epo_jax.store.folder import Folder, refusal
-from epo_jax.store.tables import Table
 
 Metrics = dict[str, Any]
 
@@ -35,7 +38,7 @@ Metrics = dict[str, Any]
 class Result(struct.PyTreeNode):
     """A run so far. `metrics` has one row for each generation."""
 
-    state: pool.State
+    state: AnyState
     policy: Policy
     metrics: Metrics
 
@@ -82,29 +85,32 @@ def train(
     if folder and not traced:
         stored = json.loads(hosts.from_first(lambda: json.dumps(folder.stored())))
         config = identity.as_stored(config, stored) if stored else config
-    plan = plan_for(config, chosen)
-    if traced or plan.env.traced or any(map(is_traced, plan.code)):
+    trainer = trainer_for(config, chosen)
+    if traced or trainer.env.snapshot.traced or any(is_traced(x) for _, x in trainer.code):
         if callback is not None or run_dir is not None:
             raise ConfigError("Under jax.jit or jax.vmap, use callback=None and run_dir=None.")
-        return _traced(chosen, plan, key, init)
+        return _traced(chosen, trainer, key, init)
 
     grace = GRACE_SECONDS if hosts.count == 1 else None  # hosts can only stop together
     with stoppable(grace, from_users=bool(folder)) as signals, contextlib.ExitStack() as stack:
-        stack.enter_context(plan.env.session())
-        arrays = recording = earlier = None
+        stack.enter_context(trainer.env.session())
+        checkpoint = recording = earlier = None
         if folder:
-            code = interruptibly(lambda: user_code.fingerprints(plan, isinstance(config.env, str)))
+            code = interruptibly(
+                lambda: user_code.fingerprints(trainer, isinstance(config.env, str))
+            )
             asked = identity.identify(config, key, init) | {"code": code}
-            arrays = hosts.from_first(lambda: folder.open(asked, stack))
-        state = interruptibly(lambda: pool.start(chosen, plan, key, init))
-        if folder and arrays is not None:
-            _check_resumable(folder, chosen, plan, state, arrays)
-            state, earlier = resuming.resumed(hosts, plan, state, arrays), under(arrays, "metrics/")
+            checkpoint = resuming.open_folder(hosts, folder, asked, stack)
+        state = interruptibly(lambda: pool.start(chosen, trainer, key, init))
+        if folder and checkpoint:
+            _check_resumable(folder, chosen, trainer, state, checkpoint)
+            state = resuming.resumed(hosts, folder, trainer, state, checkpoint)
+            earlier = checkpoint.metrics
         if folder:
             with signals.shielded():
                 hosts.from_first(lambda: folder.begin(len(chosen), earlier))
             recording = _recording(hosts, folder, track, checkpoint_seconds, stack)
-        run = loop.Loop(chosen, plan, state, earlier, recording, signals)
+        run = loop.Loop(chosen, trainer, state, earlier, recording, signals)
         stack.callback(signals.cancel)  # first of all clean-up: trackers may take a while to flush
         state, metrics = run.run(callback, progress)
     # Free of the training devices, the policy goes wherever its inputs are.
@@ -112,32 +118,32 @@ def train(
 
 
 def _check_resumable(
-    folder: Folder, devices: pool.Devices, plan: BasePlan, fresh: pool.State, arrays: Table
+    folder: Folder, devices: pool.Devices, trainer: Trainer, fresh: AnyState, checkpoint: Checkpoint
 ) -> None:
     """Refuse what only the checkpoint shows."""
-    conflicts = [*resuming.changed_params(under(arrays, "state/policy/"), plan.env)]
-    earlier = under(arrays, "metrics/")
-    if (done := len(earlier["steps"])) > plan.generations:
+    conflicts = [*resuming.changed_params(under(checkpoint.state, "policy/"), trainer.env)]
+    earlier = checkpoint.metrics
+    if (done := len(earlier["steps"])) > trainer.generations:
         name, least = ("total_steps", earlier["steps"][-1])
-        if plan.steps_per_generation is None:
+        if trainer.steps_per_generation is None:
             name, least = "generations", done
         conflicts.append(f"{name} is {least} there already")
-    names = {"steps", *pool.metric_names(devices, plan, fresh, loop.CHUNK_ROWS)} - {"new_steps"}
+    names = {"steps", *pool.metric_names(devices, trainer, fresh, loop.CHUNK_ROWS)} - {"new_steps"}
     if names != earlier.keys():
         conflicts.append(f"its metrics differ in {', '.join(sorted(names ^ earlier.keys()))}")
     if conflicts:
         raise refusal(folder.path, conflicts)
 
 
-def _traced(devices: pool.Devices, plan: BasePlan, key: Array, init: Policy | None) -> Result:
-    generations, state = int(plan.generations), pool.start(devices, plan, key, init)
+def _traced(devices: pool.Devices, trainer: Trainer, key: Array, init: Policy | None) -> Result:
+    generations, state = int(trainer.generations), pool.start(devices, trainer, key, init)
     if is_tracer(jnp.zeros(())):
-        state, metrics = pool.advance(devices, plan, state, generations, generations)
+        state, metrics = pool.advance(devices, trainer, state, generations, generations)
     else:
-        state, metrics = loop.run_mapped(devices, plan, state)
-    plan.env.close(state.slots and state.slots.env_state, after=state.generation)
-    fits = generations * (plan.steps_per_generation or math.inf) < 2**31
-    metrics = loop.with_steps(plan, metrics, jnp.int32(0), np.int32 if fits else np.float32)
+        state, metrics = loop.run_mapped(devices, trainer, state)
+    trainer.env.close(trainer.env_states(state), after=state.generation)
+    fits = generations * (trainer.steps_per_generation or math.inf) < 2**31
+    metrics = loop.with_steps(trainer, metrics, jnp.int32(0), np.int32 if fits else np.float32)
     return Result(state, state.policy, metrics)
 
 
@@ -146,13 +152,9 @@ def _recording(
 ) -> loop.Recording:
     writers: list[Callable[[Metrics], None]] = [folder.write]
     if hosts.is_first:
-        writers += [tracking.start(name, folder.path, folder.record, stack) for name in track]
+        writers += [tracking.start(name, folder.path, folder.identity, stack) for name in track]
 
     def write(metrics: Metrics) -> None:
         hosts.from_first(lambda: [writer(metrics) for writer in writers])
 
-    def save(state: pool.State, metrics: Metrics) -> None:
-        arrays = resuming.snapshot(hosts, state, metrics)
-        hosts.from_first(lambda: folder.save(int(state.generation), arrays))
-
-    return loop.Recording(write, save, seconds)
+    return loop.Recording(write, functools.partial(resuming.save, hosts, folder), seconds)

@@ -1,61 +1,31 @@
-"""States on disk: one file for each saved generation.
+"""States on disk: a file for each saved generation, and one more for each further host."""
 
-It holds a SHA-256, then the named arrays in flax's msgpack format.
-"""
-
-import hashlib
-import os
+import re
 import shutil
 import warnings
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import jax
 import numpy as np
-from flax import serialization
 from zstandard import ZstdError
 
-from epo_jax.fingerprints import is_key, raw
-from epo_jax.store import format_1
-
-Arrays = dict[str, np.ndarray]
+from epo_jax.store import files, format_1, metrics_log, tables
+from epo_jax.store.arrays import Arrays, prefixed, under
+from epo_jax.store.metrics_log import Extent
+from epo_jax.store.tables import Table
 
 KEPT = 3
-_SUFFIX = ".msgpack"
 
 
-def to_arrays(tree: Any) -> Arrays:
-    """A tree's arrays by path, on the host."""
-    return {_name(path): np.asarray(raw(x)) for path, x in jax.tree.leaves_with_path(tree)}
+class Checkpoint(NamedTuple):
+    state: Arrays  # with the first host's devices alone
+    metrics: Table
+    hosts: int
+    stamp: str  # in all its files, so that those of another save are not taken for its own
 
-
-def from_arrays(arrays: Arrays, like: Any) -> Any:
-    """The tree with the structure of `like`."""
-
-    def find(path: tuple[Any, ...], example: Any) -> Any:
-        if _name(path) not in arrays:
-            raise ValueError(f"The checkpoint has no {_name(path)}. Is this the run's environment?")
-        array: Any = arrays[_name(path)]
-        return jax.random.wrap_key_data(array) if is_key(example) else array
-
-    return jax.tree.map_with_path(find, like)
-
-
-def names(tree: Any) -> set[str]:
-    """Those that `to_arrays` would give, for a tree that need hold only shapes."""
-    return {_name(path) for path, _ in jax.tree.leaves_with_path(tree)}
-
-
-def under(arrays: Arrays, prefix: str) -> Arrays:
-    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
-
-
-def digest(arrays: Arrays) -> str:
-    hashed = hashlib.sha256()
-    for name, array in sorted(arrays.items()):
-        hashed.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
-    return hashed.hexdigest()
+    @property
+    def generation(self) -> int:
+        return int(self.state["generation"])
 
 
 def generations(folder: Path) -> list[int]:
@@ -63,45 +33,29 @@ def generations(folder: Path) -> list[int]:
     return [generation for generation, _ in _listed(folder)]
 
 
-def save(folder: Path, generation: int, arrays: Arrays) -> None:
-    """Write a checkpoint and read it back, and only then drop the oldest."""
+def save(folder: Path, checkpoint: Checkpoint, logged: Extent) -> Extent:
+    """Its `metrics` are the rows after those `logged`. Returns the log's new extent."""
     folder.mkdir(exist_ok=True)
-    packed = serialization.msgpack_serialize(arrays)
-    checksum, path = hashlib.sha256(packed).digest(), folder / f"{generation}{_SUFFIX}"
-    write_whole(path, [checksum, packed])
-    with path.open("rb") as file:
-        intact = file.read(32) == checksum == hashlib.file_digest(file, "sha256").digest()
-    if not intact:
-        path.unlink()
-        raise OSError(f"{path.name} does not read back as it was written")
+    extent = metrics_log.extend(folder, logged, checkpoint.metrics)
+    last = {name: rows[-1:] for name, rows in checkpoint.metrics.items()}
+    facts = {"hosts": checkpoint.hosts, "stamp": checkpoint.stamp, "metrics_crc": extent.crc}
+    arrays = prefixed("state/", checkpoint.state) | prefixed("last_metrics/", last)
+    arrays |= {name: np.array(value) for name, value in facts.items()}
+    files.write_npz(folder / f"{checkpoint.generation}.npz", arrays)
     for _, old in _listed(folder)[:-KEPT]:
         shutil.rmtree(old) if old.is_dir() else old.unlink()
+    return extent
 
 
-def write_whole(path: Path, pieces: Iterable[bytes]) -> None:
-    """Write a file that appears whole or not at all."""
-    draft = path.with_name(".epo_jax.tmp")
-    try:
-        with draft.open("wb") as file:
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def restore(folder: Path) -> tuple[int, Arrays] | None:
-    """The newest checkpoint that is intact, or None if none was ever written."""
+def restore(folder: Path) -> Checkpoint | None:
+    """The newest that is intact, or None if none was ever written."""
     newest_first = _listed(folder)[::-1]
-    for generation, path in newest_first:
+    for _, path in newest_first:
         try:
-            arrays = _read(path)
-        except (OSError, ValueError, ZstdError) as error:
+            return Checkpoint(*format_1.read(path), 1, "") if path.is_dir() else _read(path)
+        except (OSError, ValueError, KeyError, ZstdError) as error:
             message = f"The checkpoint {path} is damaged ({error})."
             warnings.warn(f"{message} Falling back to the one before.", stacklevel=2)
-        else:
-            return generation, format_1.migrate(arrays) if path.is_dir() else arrays
     if newest_first:
         raise OSError(
             f"Every checkpoint in {folder} is damaged. Use another run_dir to start over."
@@ -117,17 +71,48 @@ def set_aside(folder: Path, after: int) -> None:
             path.rename(folder / f"{generation}.damaged{earlier or ''}")
 
 
+def save_part(folder: Path, generation: int, host: int, stamp: str, state: Arrays) -> None:
+    """The state of a further host's devices. It is written before the checkpoint itself."""
+    folder.mkdir(parents=True, exist_ok=True)
+    arrays = prefixed("state/", state) | {"stamp": np.array(stamp)}
+    files.write_npz(folder / f"{generation}.host-{host}.npz", arrays)
+
+
+def read_part(folder: Path, checkpoint: Checkpoint, host: int) -> Arrays | None:
+    """The state of one host's devices, or None if it is not here, or is damaged."""
+    if host == 0:
+        return prefixed("device/", under(checkpoint.state, "device/"))
+    try:
+        arrays = files.read_npz(folder / f"{checkpoint.generation}.host-{host}.npz")
+    except ValueError:
+        return None
+    return under(arrays, "state/") if str(arrays.get("stamp")) == checkpoint.stamp else None
+
+
+def read_parts(folder: Path, checkpoint: Checkpoint) -> Arrays | None:
+    """The state of all devices, if every host's part is here."""
+    found = [read_part(folder, checkpoint, host) for host in range(checkpoint.hosts)]
+    parts = [part for part in found if part is not None]
+    if len(parts) < len(found):
+        return None
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def drop_parts(folder: Path, before: int) -> None:
+    for path in folder.glob("*.host-*.npz"):
+        match = re.fullmatch(r"(\d+)\.host-\d+\.npz", path.name)
+        if match and int(match[1]) < before:
+            path.unlink(missing_ok=True)  # on a shared disk another host may come first
+
+
 def _listed(folder: Path) -> list[tuple[int, Path]]:
-    named = ((path.name.removesuffix(_SUFFIX), path) for path in folder.glob("*"))
+    named = ((path.name.removesuffix(".npz"), path) for path in folder.glob("*"))
     return sorted((int(name), path) for name, path in named if name.isdecimal())
 
 
-def _read(path: Path) -> Arrays:
-    sealed = memoryview(format_1.sealed_bytes(path) if path.is_dir() else path.read_bytes())
-    if hashlib.sha256(sealed[32:]).digest() != sealed[:32]:
-        raise ValueError("its checksum does not match")
-    return jax.tree.map(np.array, serialization.msgpack_restore(sealed[32:]))  # type: ignore[arg-type]
-
-
-def _name(path: tuple[Any, ...]) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
+def _read(path: Path) -> Checkpoint:
+    arrays, folder = files.read_npz(path), path.parent
+    extent = Extent(int(arrays["state/generation"]), int(arrays["metrics_crc"]))
+    last, text = under(arrays, "last_metrics/"), folder.parent / tables.NAME
+    metrics = metrics_log.read(folder, extent, last, text)
+    return Checkpoint(under(arrays, "state/"), metrics, int(arrays["hosts"]), str(arrays["stamp"]))

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import filelock
 
-from epo_jax.run import identity
-from epo_jax.run.identity import Record
 from epo_jax.settings import ConfigError
-from epo_jax.store import checkpoints, tables
-from epo_jax.store.checkpoints import Arrays
+from epo_jax.store import checkpoints, files, identity, metrics_log, tables
+from epo_jax.store.arrays import Arrays
+from epo_jax.store.checkpoints import Checkpoint
+from epo_jax.store.identity import Identity
 from epo_jax.store.stored_config import read_json
 
 FORMAT = 2
-CONFIG, METRICS, CHECKPOINTS = "config.json", "metrics.csv", "checkpoints"
+CONFIG, METRICS, CHECKPOINTS = "config.json", tables.NAME, "checkpoints"
 
 _LIBRARIES = ("epo-jax", "jax", "jaxlib", "flax", "optax", "gymnax", "numpy")
 
@@ -34,18 +34,18 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def read_record(folder: Path) -> Record:
+def read_identity(folder: Path) -> Identity:
     """A run's `config.json`."""
-    record = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
-    if "epo_jax_format" not in record:
+    stored = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    if "epo_jax_format" not in stored:
         seeds = " For one seed, add seed-N to the path." if any(folder.glob("seed-*")) else ""
         raise ConfigError(f"{folder} holds no run: it has no {CONFIG} written by epo_jax.{seeds}")
-    if record["epo_jax_format"] not in range(1, FORMAT + 1):
+    if stored["epo_jax_format"] not in range(1, FORMAT + 1):
         raise ConfigError(
-            f"{folder} is in format {record['epo_jax_format']}, and this epo_jax reads up to "
+            f"{folder} is in format {stored['epo_jax_format']}, and this epo_jax reads up to "
             f"format {FORMAT}. A newer epo_jax would work."
         )
-    return record
+    return stored
 
 
 def refusal(folder: Path, conflicts: Iterable[str]) -> ConfigError:
@@ -56,22 +56,22 @@ def refusal(folder: Path, conflicts: Iterable[str]) -> ConfigError:
 
 
 class Folder:
-    """The folder of one run, for the process that writes it."""
+    """The folder of one run, as the first process writes it. Others only keep their parts there."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = local_path(path)
-        self.saved = 0  # the generation of the newest good checkpoint
-        self.record: Record = {}
+        self.logged = metrics_log.Extent()  # up to the newest good checkpoint
+        self.identity: Identity = {}
 
-    def stored(self) -> Record | None:
-        """The record of the run that is here, if there is one."""
+    def stored(self) -> Identity | None:
+        """The identity of the run that is here, if there is one."""
         taken = [name for name in (CONFIG, METRICS, CHECKPOINTS) if (self.path / name).exists()]
         try:
-            return read_record(self.path) if taken else None
+            return read_identity(self.path) if taken else None
         except ConfigError as error:
             raise ConfigError(f"{error} Its {taken[0]} is left as it is.") from None
 
-    def open(self, asked: Record, stack: contextlib.ExitStack) -> Arrays | None:
+    def open(self, asked: Identity, stack: contextlib.ExitStack) -> Checkpoint | None:
         """Hold the folder until `stack` closes, and return the checkpoint to go on from, if any."""
         self._check(asked)  # before the lock, so that a refusal leaves no trace
         with self._writing():
@@ -86,34 +86,43 @@ class Folder:
         stored = self._check(asked)
         # What the run has inherited stays out, so that the same call resumes it next time too.
         left_out = identity.inherited(stored) if stored else {}
-        self.record = asked | {
+        self.identity = asked | {
             "id": stored.get("id") if stored else uuid.uuid4().hex,
             "config": {name: x for name, x in asked["config"].items() if name not in left_out},
         }
-        self.saved, arrays = checkpoints.restore(self.path / CHECKPOINTS) or (0, None)
-        return arrays
+        checkpoint = checkpoints.restore(self.path / CHECKPOINTS)
+        self.logged = metrics_log.Extent(checkpoint.generation if checkpoint else 0)
+        return checkpoint
 
     def begin(self, devices: int, metrics: tables.Table | None) -> None:
         """Write the config, and wind the metrics back to those of the checkpoint."""
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-        record = {"epo_jax_format": FORMAT, **self.record, "devices": devices, "versions": versions}
+        content = {"epo_jax_format": FORMAT, **self.identity}
+        content |= {"devices": devices, "versions": versions}
         with self._writing():
-            text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
-            checkpoints.write_whole(self.path / CONFIG, [text.encode()])
-            checkpoints.write_whole(self.path / METRICS, tables.to_csv(metrics or {}, header=True))
-            checkpoints.set_aside(self.path / CHECKPOINTS, after=self.saved)
+            with files.replacing(self.path / CONFIG) as file:
+                file.write(json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n")
+            with files.replacing(self.path / METRICS) as file:
+                file.writelines(tables.to_csv(metrics or {}, header=True))
+            checkpoints.set_aside(self.path / CHECKPOINTS, after=self.logged.rows)
+            if metrics:
+                self.logged = metrics_log.rewrite(self.path / CHECKPOINTS, metrics)
 
     def write(self, metrics: tables.Table) -> None:
         with self._writing(), (self.path / METRICS).open("ab") as file:
             file.writelines(tables.to_csv(metrics, header=not file.tell()))
 
-    def save(self, generation: int, arrays: Arrays) -> None:
-        if generation > self.saved:
-            with self._writing():
-                checkpoints.save(self.path / CHECKPOINTS, generation, arrays)
-            self.saved = generation
+    def save(self, checkpoint: Checkpoint) -> int:
+        """Its `metrics` are those since the last save. Returns the oldest generation still kept."""
+        with self._writing():
+            self.logged = checkpoints.save(self.path / CHECKPOINTS, checkpoint, self.logged)
+        return checkpoints.generations(self.path / CHECKPOINTS)[0]
 
-    def _check(self, asked: Record) -> Record | None:
+    def save_part(self, generation: int, host: int, stamp: str, state: Arrays) -> None:
+        with self._writing():
+            checkpoints.save_part(self.path / CHECKPOINTS, generation, host, stamp, state)
+
+    def _check(self, asked: Identity) -> Identity | None:
         stored = self.stored()
         if stored and (conflicts := list(identity.conflicts(stored, asked))):
             raise refusal(self.path, conflicts)
@@ -124,5 +133,6 @@ class Folder:
         try:
             yield
         except OSError as error:
-            kept = f" The checkpoint of generation {self.saved} is intact." if self.saved else ""
+            saved = self.logged.rows
+            kept = f" The checkpoint of generation {saved} is intact." if saved else ""
             raise OSError(f"Cannot write to {self.path}: {error}.{kept}") from error

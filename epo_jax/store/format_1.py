@@ -1,66 +1,93 @@
 """Reading the checkpoints of format 1, which are folders, as today's."""
 
+import hashlib
+import re
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import zstandard
+from flax import serialization
 
-Arrays = dict[str, np.ndarray]
+from epo_jax.store.arrays import Arrays, prefixed, under
+
+# How names start, then and now. The first that matches holds.
+_RENAMED = {
+    r"best_policy/": "record/policy/",
+    r"best_return": "record/episode_return",
+    r"learner/addons/(\w+)/kept": r"shared/addons/\1/shared",
+    r"learner/addons/": "shared/addons/",
+    r"learner/average_critic/0/": "shared/learner/average_critic/params/",
+    r"learner/average_critic/1/": "shared/learner/average_critic/value_range/",
+    r"learner/pace": "shared/learner/learning_rate_scale",
+    r"(learner|members)/optimizer_states": r"shared/\1/optimizer",
+    r"(learner|members|scores|moments|archive|reward_weight|waited)": r"shared/\1",
+    r"slots/carried/critic": "device/rollout/memory/critic",
+    r"slots/carried/returns": "device/round/returns",
+    r"slots/carried/": "device/addons/",
+    r"slots/memory": "device/rollout/memory/actor",
+    r"slots/": "device/rollout/",
+}
 
 
-def sealed_bytes(checkpoint: Path) -> bytes:
-    """Orbax kept them as one compressed chunk. Its other files, some hidden, say nothing more."""
+def read(checkpoint: Path) -> tuple[Arrays, Arrays]:
+    """The state and the metrics, with what format 1 lacks added."""
+    # Orbax kept one compressed chunk: a SHA-256, then msgpack. Its other files say nothing more.
     with zstandard.open(checkpoint / "run" / "0") as file:
-        return file.read()
+        sealed = memoryview(file.read())
+    if hashlib.sha256(sealed[32:]).digest() != sealed[:32]:
+        raise ValueError("its checksum does not match")
+    unpacked: Any = serialization.msgpack_restore(sealed[32:])  # type: ignore[arg-type]
+    arrays = {name: np.array(x) for name, x in unpacked.items()}
+    state = {_renamed(name): x for name, x in under(arrays, "state/").items()}
+    metrics = under(arrays, "metrics/")
+
+    zeros = np.zeros(len(metrics["steps"]), np.int32)
+    unknown = np.full(len(zeros), np.nan, np.float32)
+    if "shared/archive" in state:
+        return _for_es(state), metrics | {"lost_episodes": zeros, "capped_episodes": zeros}
+    added = {"lost_episodes": zeros, "value_low": unknown, "value_high": unknown}
+    return _for_epo(state, metrics["episode_return"]), metrics | added
 
 
-def migrate(arrays: Arrays) -> Arrays:
-    """Add the state and the metrics that format 1 lacks."""
-    rows, is_es = len(arrays["metrics/steps"]), "state/archive" in arrays
-    added = _for_es(arrays) if is_es else _for_epo(arrays)
-    for name in ("lost_episodes", "capped_episodes") if is_es else ("lost_episodes",):
-        added[f"metrics/{name}"] = np.zeros(rows, np.int32)
-    for name in () if is_es else ("value_low", "value_high"):
-        added[f"metrics/{name}"] = np.full(rows, np.nan, np.float32)
-    return arrays | added
+def _renamed(name: str) -> str:
+    for old, new in _RENAMED.items():
+        if re.match(old, name):
+            return re.sub(old, new, name, count=1)
+    return name
 
 
-def _for_es(arrays: Arrays) -> Arrays:
-    added = _copied(arrays, "state/policy/", "state/record_policy/")
-    if "state/moments/mean" in arrays:
-        added["state/reach"] = np.full_like(arrays["state/moments/mean"], -1)
-    return added | {"state/lower_bound": arrays["state/best_return"]}
+def _for_es(state: Arrays) -> Arrays:
+    added = prefixed("record/policy/", under(state, "policy/"))
+    added["record/lower_bound"] = state["record/episode_return"]
+    added["record/stands"] = np.array(False)
+    if "shared/moments/mean" in state:
+        added["shared/reach"] = np.full_like(state["shared/moments/mean"], -1)
+    return state | added
 
 
-def _for_epo(arrays: Arrays) -> Arrays:
+def _for_epo(state: Arrays, returns: np.ndarray) -> Arrays:
     # The best return was partly luck. Its neighbours' median is what the run had really reached.
-    returns = arrays["metrics/episode_return"]
     best = np.argmax(np.nan_to_num(returns, nan=-np.inf))
     with warnings.catch_warnings(action="ignore"):  # returns are NaN until an episode ends
         bound = np.nan_to_num(np.nanmedian(returns[max(best - 4, 0) : best + 5]), nan=-np.inf)
     added = {
-        "state/record/episode_return": arrays["state/best_return"],
-        "state/record/lower_bound": np.array(bound, np.float32),
-        "state/record/stands": np.array(returns[-1] < bound),
-        "state/scores/episode_length": np.array(np.nan, np.float32),
-        "state/scores/recent": np.tile(arrays["state/scores/fitness"], (3, 1)),
-        "state/slots/carried/round_reward": np.zeros_like(arrays["state/slots/episode_return"]),
+        "record/lower_bound": np.array(bound, np.float32),
+        "record/stands": np.array(
+            True
+        ),  # as `best_policy`, until a block of returns says otherwise
+        "shared/scores/episode_length": np.array(np.nan, np.float32),
+        "shared/scores/recent": np.tile(state["shared/scores/fitness"], (3, 1)),
+        "device/round/reward": np.zeros_like(state["device/rollout/episode_return"]),
     }
-    zeros = ["loss_streak"]
-    zeros += [f"record/block/{name}" for name in ("mean", "variance", "count")]
+    zeros = ["loss_streak", "block/mean", "block/variance", "block/count"]
     evidence = "sightings", "trial_steps", "failed_trials", "idle_steps"
-    zeros += [f"learner/range_evidence/{name}" for name in evidence]
-    added |= {f"state/{name}": np.zeros((), np.float32) for name in zeros}
-    added |= _copied(arrays, "state/best_policy/", "state/record/policy/")
-    for source in ("policy/params/", "policy/value_range/", "learner/average_critic/"):
-        added |= _copied(arrays, f"state/{source}", f"state/learner/trial/{source.split('/')[1]}/")
-    return added
-
-
-def _copied(arrays: Arrays, source: str, target: str) -> Arrays:
-    return {
-        target + name.removeprefix(source): array
-        for name, array in arrays.items()
-        if name.startswith(source)
-    }
+    zeros += [f"screen/evidence/{name}" for name in evidence]
+    added |= {f"shared/{name}": np.zeros((), np.float32) for name in zeros}
+    for source in ("policy/params/", "policy/value_range/", "shared/learner/average_critic/"):
+        added |= prefixed(f"shared/screen/trial/{source.split('/')[-2]}/", under(state, source))
+    if (previous := state.pop("device/rollout/previous", None)) is not None:
+        added["device/rollout/memory/action"] = previous[..., :-1]
+        added["device/rollout/memory/reward"] = previous[..., -1:]
+    return state | added

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from epo_jax.fingerprints import is_key
-from epo_jax.settings import ConfigError, Settings, group_of, hints, suggest
+from epo_jax.settings import ConfigError, Settings, group_of, hints, is_built_in, suggest
 
 Group = TypeVar("Group", bound=Settings)
 
@@ -26,7 +26,7 @@ def to_json(value: Any) -> Any:
         return {str(name): to_json(item) for name, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and not _is_code(value):
         fields = {f.name: to_json(getattr(value, f.name)) for f in dataclasses.fields(value)}
-        derived = isinstance(value, Settings) and not type(value).__module__.startswith("epo_jax.")
+        derived = isinstance(value, Settings) and not is_built_in(value)
         return fields | ({"class": to_json(type(value))} if derived else {})
     if isinstance(value, list | tuple) and not _is_code(value):
         return list(map(to_json, value))
@@ -40,9 +40,14 @@ def is_code(stored: Any) -> bool:
 
 
 def without_code(stored: Any) -> Any:
+    """Without functions, instances, and the settings of classes that a user has derived."""
     if not isinstance(stored, dict):
         return stored
-    return {name: without_code(item) for name, item in stored.items() if not is_code(item)}
+    return {
+        name: without_code(item)
+        for name, item in stored.items()
+        if not (is_code(item) or (isinstance(item, dict) and is_code(item.get("class"))))
+    }
 
 
 def from_json(cls: type[Group], stored: Any, base: Group | None = None, prefix: str = "") -> Group:

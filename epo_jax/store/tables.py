@@ -9,14 +9,16 @@ import numpy as np
 
 Table = dict[str, np.ndarray]
 
+NAME = "metrics.csv"
+
 _PIECE = 2**16  # numbers
 
 
 def columns(metrics: Table) -> Table:
-    """With `steps` first, and a metric of each gene spread over columns such as `fitness_0`."""
+    """Views, with `steps` first, and a metric of each gene spread over `fitness_0` and so on."""
     table = {}
     for name in sorted(metrics, key=lambda name: (name != "steps", name)):
-        rows = metrics[name].astype(int) if metrics[name].dtype == bool else metrics[name]
+        rows = metrics[name].view(np.uint8) if metrics[name].dtype == bool else metrics[name]
         if rows.ndim == 1:
             table[name] = rows
         else:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from PIL import Image
 
-from epo_jax.agents.policy import Policy
+from epo_jax.agents.policy import Policy, check_gene
 from epo_jax.data.episodes import HIGHEST_CAP, recorder
 from epo_jax.run.evaluate import check_count, play_greedily
 from epo_jax.run.interrupts import interruptibly
@@ -28,27 +28,29 @@ def render(
         raise ValueError(f"{path} would hold a GIF. A name that ends in .gif would work.")
     policy, frames = policy.replace(env=policy.env.current()), min(frames, HIGHEST_CAP)
     draw = _film_on_host if policy.env.on_host else _film
-    first, *rest = draw(policy, key, policy.check_gene(gene), frames)
+    first, *rest = draw(policy, key, check_gene(policy, gene), frames)
     slow = policy.env.observations.image is not None  # a grid moves a whole cell in each step
     first.save(path, "GIF", save_all=True, append_images=rest, duration=100 if slow else 40, loop=0)
 
 
 def _film(policy: Policy, key: Array, gene: Any, frames: int) -> list[Image.Image]:
-    space, env = policy.env.observations, getattr(policy.env, "env", None)
+    space, env = policy.env.observations, policy.env.snapshot.copy
     scene = drawings.SCENES.get(type(env).__name__) if "gymnax" in type(env).__module__ else None
-    own = hasattr(policy.env, "params") and hasattr(env, "render") and not space.image
+    renders = policy.env.params is not None and hasattr(env, "render") and not space.image
 
     @jax.jit
     def record(policy: Policy) -> Any:
-        watcher = recorder(frames, lambda step: (step.observation, step.env_state if own else None))
+        watcher = recorder(
+            frames, lambda step: (step.observation, step.env_state if renders else None)
+        )
         played, rows = play_greedily(policy, key, 1, gene, frames, watcher)
         return played.length[0], jax.tree.map(lambda x: x[0], rows)
 
     length, (observations, states) = jax.device_get(interruptibly(lambda: record(policy)))
     observations = observations[:length]
-    if own:
+    if renders:
         steps = (jax.tree.map(lambda x, t=t: x[t], states) for t in range(len(observations)))
-        return [_from_figure(env, state, policy.env.params) for state in steps]  # type: ignore[attr-defined]
+        return [_from_figure(env, state, policy.env.params) for state in steps]
     if scene:
         return list(map(scene, observations))
     if space.image:

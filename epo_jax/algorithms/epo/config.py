@@ -1,8 +1,8 @@
 """EPO's settings."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import numpy as np
 from jax import Array
@@ -11,6 +11,8 @@ from epo_jax.addons import SPR, AddOn, Augment, Curiosity, Diversity, ShrinkAndP
 from epo_jax.algorithms.common import AgentSettings
 from epo_jax.networks import Network
 from epo_jax.ops.genetics import Evolution
+from epo_jax.population.master import Master
+from epo_jax.population.pool import GeneLearning
 from epo_jax.settings import (
     AboveOne,
     ConfigError,
@@ -18,39 +20,14 @@ from epo_jax.settings import (
     Finite,
     Fraction,
     Length,
-    Natural,
     NonNegative,
     Positive,
-    Settings,
     Several,
     is_tracer,
 )
 
-
-class Master(Settings):
-    """Gene 0 becomes the master: it also learns from the others' steps, and is never replaced."""
-
-    followers: Natural = 1
-    """How many other genes, drawn anew in each generation, lend the master their steps."""
-    weight: NonNegative = 1.0
-    """The weight of a lent step in the losses."""
-    trace: Fraction = 0.0
-    """A lent step's λ, cut wherever the master would act otherwise. At 0 targets look one ahead."""
-    recenter: bool = True
-    """Whether ratios clip around the old master's, as in SAPG, or around 1."""
-    entropy_weight: NonNegative = 0.005
-    """Extra entropy weight for the last gene. It falls evenly to 0 for the master."""
-
-
-class GeneLearning(Settings):
-    """Genes follow their gradients as well as evolving."""
-
-    learning_rate: NonNegative = 1e-5
-    """The step size of the genes' optimiser."""
-    weight_decay: NonNegative = 0.01
-    """The weight decay of the genes' optimiser."""
-    spread_weight: NonNegative = 0.0
-    """The weight of a loss, the mean of exp(−distance), that pushes genes apart."""
+# The run has groups of weights, or losses, by these names.
+_TAKEN = ("actor", "critic", "encoder", "critic_encoder", "genes", "policy", "value", "spread")
 
 
 class Config(AgentSettings):
@@ -165,6 +142,8 @@ class Config(AgentSettings):
     """Random changes to the pictures that the networks learn from."""
     shrink_and_perturb: ShrinkAndPerturb | None = None
     """Periodic shrinking of the weights, with noise."""
+    addons: Mapping[str, AddOn] | None = None
+    """Your own add-ons, by name. Each one's loss is the metric `<name>_loss`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -182,6 +161,9 @@ class Config(AgentSettings):
             settable = self.optimizer is None or (callable(self.optimizer) and "rate" in name)
             if getattr(self, name) is not None and not settable:
                 raise ConfigError(f"{name} cannot reach your own optimizer. Use {name}=None.")
+        if self.addons is not None:
+            self._check_addons(self.addons)
+            object.__setattr__(self, "addons", dict(self.addons) or None)
 
     @property
     def pool_size(self) -> int:
@@ -189,6 +171,42 @@ class Config(AgentSettings):
         return 1 if self.sampled_latents else self.num_genes
 
     @property
-    def addons(self) -> dict[str, AddOn]:
+    def all_addons(self) -> dict[str, AddOn]:
+        """In the order in which they are called: the built-in ones, then the user's by name."""
+        return self._addon_fields | dict(sorted((self.addons or {}).items()))
+
+    @property
+    def needs_sequences(self) -> bool:
+        """Whether minibatches keep each environment's steps together."""
+        recurrent = bool(self.actor.memory or self.critic.memory)
+        return recurrent or any(addon.needs_sequences for addon in self.all_addons.values())
+
+    @property
+    def conditioned_networks(self) -> dict[str, Network]:
+        """The actor and the critic, each with the usual conditioning where it names none."""
+        networks = {"actor": self.actor, "critic": self.critic}
+        for role, network in networks.items():
+            usual: Any = "film" if network.torso == "lime" and not self.sampled_latents else "add"
+            usual = usual if isinstance(network.torso, str) else "concat"
+            networks[role] = dataclasses.replace(
+                network, conditioning=network.conditioning or usual
+            )
+        return networks
+
+    @property
+    def _addon_fields(self) -> dict[str, AddOn]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, AddOn)}
+
+    def _check_addons(self, addons: Any) -> None:
+        if not isinstance(addons, Mapping):
+            raise ConfigError(f"addons={addons!r} must be a dict, such as {{'bonus': Bonus()}}.")
+        for name, addon in addons.items():
+            if not isinstance(name, str) or not name.isidentifier():
+                raise ConfigError(f"addons has the name {name!r}. One like 'my_bonus' would work.")
+            if name in _TAKEN or name in self._addon_fields:
+                raise ConfigError(f"addons has the name {name!r}, which is taken. Use another.")
+            if not isinstance(addon, AddOn):
+                raise ConfigError(
+                    f"addons[{name!r}]={addon!r} must be an instance of a subclass of AddOn."
+                )

@@ -1,99 +1,118 @@
-"""One generation of EPO, as one device runs it."""
+"""EPO as a `Trainer`: one generation, as one device runs it."""
 
-import jax
-import jax.numpy as jnp
+from typing import Any, Self
+
+import numpy as np
 from jax import Array
 
 from epo_jax.agents.policy import Policy
-from epo_jax.algorithms.common import Metrics, fault
-from epo_jax.algorithms.epo import hooks, screening
-from epo_jax.algorithms.epo.fitness import Scores, after_selection, score
+from epo_jax.algorithms.common import canonicalize, fault
+from epo_jax.algorithms.epo import checks, screening, sizing
+from epo_jax.algorithms.epo.config import Config
+from epo_jax.algorithms.epo.hooks import end_generation
 from epo_jax.algorithms.epo.learning import learn, trainable
-from epo_jax.algorithms.epo.master import by_column, relabel_for_master
 from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.algorithms.epo.record import challenge
-from epo_jax.algorithms.epo.state import State
-from epo_jax.algorithms.epo.targets import Batch, estimate
-from epo_jax.data.rollout import RolloutState, collect
-from epo_jax.ops.genetics import genetic_step, ranking
-from epo_jax.ops.linalg import unit
-from epo_jax.ops.randomness import split_keys
+from epo_jax.algorithms.epo.screening import Weights
+from epo_jax.algorithms.epo.state import (
+    EPOState,
+    PerDevice,
+    Shared,
+    first_state,
+    joined_addons,
+    split_addons,
+)
+from epo_jax.algorithms.epo.targets import estimate
+from epo_jax.algorithms.trainer import Calls, Metrics, State
+from epo_jax.data.batch import Batch
+from epo_jax.data.rollout import collect
+from epo_jax.ops.randomness import generation_key, split_keys
+from epo_jax.population.fitness import Finished
+from epo_jax.population.pool import gene_spread
 
 
-def step(plan: Plan, state: State) -> tuple[State, Metrics]:
-    """Collect, add intrinsic reward, score fitness, estimate advantages, learn, evolve."""
-    config, generation = plan.config, state.generation
-    key = jax.random.fold_in(jax.random.wrap_key_data(state.key), generation)
-    keys = split_keys(key, 3, 4, plan.axis)
-    lend_key, evolve_key, finish_key, play_key, read_key, start_key, learn_key = keys
+class EPO(Plan):
+    name = "epo"
 
-    policy, learner = screening.resume_trial(state.policy, state.learner)
-    slots, window = collect(policy, state.slots, play_key, config.rollout_length)
-    batch = Batch(window, memories(state.slots))
-    learner, batch = screening.screen(plan, state.policy.value_range, learner, batch)
-    learner, slots, batch = hooks.read(plan, policy, learner, slots, batch, read_key)
-    scores, slots, scored = score(plan, state.scores, slots, window, start_key)
-    batch = relabel_for_master(config, policy, batch, lend_key)
-    batch, critic_memory = estimate(plan, by_column(config, learner.valuing(policy)), batch)
-    policy, learner, losses = learn(plan, policy, learner, batch, learn_key, generation)
-    policy = screening.observe(plan, policy, window)
-    policy, evolved = evolve(plan, policy, scores, scored, generation, evolve_key)
-    policy, learner = hooks.finish(plan, policy, learner, slots, evolved, generation, finish_key)
-    policy, learner = screening.settle(plan, policy, learner, batch, state)
+    @classmethod
+    def create(cls, config: Config, devices: int, memory: float) -> Self:
+        envs = sizing.envs_per_gene(config, devices)
+        minibatches = sizing.minibatch_count(config, envs)
+        checks.check_pool(config)
+        env = config.make_env()
+        # Without the sizes a longer run, or another spelling of them, compiles nothing.
+        sizes = {"total_steps": 1, "num_envs": None, "minibatches": None}
+        resolved = canonicalize(config, **sizes, **config.conditioned_networks)
+        trainer = cls(resolved, env, np.int32(0), devices, (), envs, minibatches)  # type: ignore[arg-type]
+        checks.check_plan(trainer, memory)
+        generations = sizing.generation_count(config, trainer.steps_per_generation)
+        return trainer.replace(generations=generations)
 
-    learnt = losses, trainable(plan, policy, learner.addons), policy.observation_moments
-    record = challenge(plan, state.record, state.policy, window)
-    lost, loss_streak, env_fault = screening.count_losses(plan, state.loss_streak, window)
-    state = state.replace(
-        generation=generation + 1,
-        policy=policy,
-        best_policy=record.best(policy),
-        record=record,
-        loss_streak=loss_streak,
-        learner=learner,
-        scores=after_selection(scores, evolved),
-        slots=slots.replace(carried={**(slots.carried or {}), "critic": critic_memory}),
-    )
-    return state, losses | {
-        "episode_return": scores.episode_return,
-        "fitness": scores.fitness,
-        "gene_spread": gene_spread(policy.genes),
-        "evolved": evolved,
-        "value_low": policy.value_range.low,
-        "value_high": policy.value_range.high,
-        "lost_episodes": lost,
-        "fault": fault(env_fault, learnt),
-    }
+    def init(self, key: Array, start: Policy | None = None) -> EPOState:
+        return first_state(self, key, start)
 
+    def user_calls(self) -> Calls:
+        return checks.user_calls(self)
 
-def memories(slots: RolloutState) -> dict[str, Array]:
-    """The recurrent networks' states, with an axis of one for time."""
-    states = {"actor": slots.memory, "critic": (slots.carried or {})["critic"]}
-    return {role: state[None] for role, state in states.items() if state is not None}
+    def env_states(self, state: EPOState) -> Any:
+        return state.per_device.rollout.env_state
 
+    def step(self, state: EPOState) -> tuple[EPOState, Metrics]:
+        config, population, generation = self.config, self.population, state.generation
+        shared, rollout, addons = state.shared, state.per_device.rollout, joined_addons(state)
+        keys = split_keys(generation_key(state.key, generation), 3, 4, self.axis)
+        relabel_key, evolve_key, end_key, play_key, addon_key, start_key, learn_key = keys
+        policy, learner = screening.resume_trial(shared.screen, state.policy, shared.learner)
 
-def evolve(
-    plan: Plan, policy: Policy, scores: Scores, scored: Array, generation: Array, key: Array
-) -> tuple[Policy, Array]:
-    """Select, if fitness has just been `scored`. Every device does so alike, from the same key."""
-    config, genes, selected = plan.config, policy.genes, jnp.array(False)
-    if genes is None or config.sampled_latents:
-        return policy, selected
-    if (evolution := config.evolution) is not None:
-        done, period = generation + 1, evolution.migrate_every
-        migration = done // period > (done - scores.age) // period
-        bred, triggered = genetic_step(key, genes, scores.fitness, evolution, migration)
-        selected = scored & triggered & (scores.age >= evolution.every)
-        changed = selected & (bred != genes).any(axis=1)
-        if config.master:
-            changed = changed.at[0].set(False)
-        genes = jnp.where(changed[:, None], unit(bred) if config.unit_genes else bred, genes)
-    if not config.master:
-        fittest = jnp.where(scored, ranking(scores.fitness)[-1], policy.fittest)
-        policy = policy.replace(fittest=fittest.astype(jnp.int32))
-    return policy.replace(genes=genes), selected
+        # Collect, and add any intrinsic reward.
+        player, memory = (policy.agent, policy.params, policy.genome), rollout.memory
+        rollout, trajectory = collect(self.env, *player, rollout, play_key, config.rollout_length)
+        batch = Batch.of(trajectory, memory)
+        evidence, batch = screening.clip_rewards(
+            self, shared.screen, state.policy.value_range, batch
+        )
+        context = self.context(policy, generation)
+        addons, batch = self.addons.on_rollout(addons, batch, addon_key, context)
 
+        # Score.
+        finished = Finished.of(trajectory, population.reported, self.axis)
+        scores, tally = shared.scores.with_latest(finished), state.per_device.round
+        scores, tally, rollout, scored = self.scoring.score(
+            scores, tally, rollout, trajectory, start_key
+        )
+        record, block = challenge(self, state.record, shared.block, state.policy, finished.returns)
+        lost, loss_streak, env_fault = screening.count_losses(self, shared.loss_streak, trajectory)
 
-def gene_spread(genes: Array | None) -> Array:
-    """The deviation between genes, as a root mean square over their coordinates."""
-    return jnp.zeros((), jnp.float32) if genes is None else jnp.sqrt(genes.var(axis=0).mean())
+        # Estimate advantages, and learn.
+        batch = population.relabel(policy, batch, config.gae_lambda, relabel_key)
+        valuing = self.critic_average.valuing(learner.average_critic, policy)
+        batch, critic_memory = estimate(self, valuing, batch)
+        rollout = rollout.replace(memory=rollout.memory | critic_memory)
+        policy, addons, learner, losses = learn(
+            self, policy, addons, learner, batch, learn_key, generation
+        )
+        policy = screening.observe(self, policy, trajectory)
+
+        # Evolve.
+        policy, lineage = population.evolve(policy, scores, scored, generation, evolve_key)
+        context = self.context(policy, generation)
+        policy, addons, learner = end_generation(self, context, addons, learner, lineage, end_key)
+        before, learnt = Weights.of(state.policy, shared.learner), Weights.of(policy, learner)
+        screen, kept = screening.settle(self, shared.screen, evidence, before, learnt, batch)
+        policy, learner = kept.put_in(policy, learner)
+
+        numbers = losses, trainable(self, policy, addons), policy.observation_moments
+        metrics = losses | {
+            "episode_return": scores.episode_return,
+            "fitness": scores.fitness,
+            "gene_spread": gene_spread(policy.genes),
+            "evolved": lineage.selected,
+            "value_low": policy.value_range.low,
+            "value_high": policy.value_range.high,
+            "lost_episodes": lost,
+            "fault": fault(env_fault, numbers),
+        }
+        scores, (addons, per_env) = scores.after_selection(lineage.selected), split_addons(addons)
+        shared = Shared(learner, addons, scores, block, screen, loss_streak)
+        per_device = PerDevice(rollout, tally, per_env)
+        return State(state.key, generation + 1, policy, record, shared, per_device), metrics

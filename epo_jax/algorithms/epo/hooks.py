@@ -1,61 +1,67 @@
-"""Where a generation calls its add-ons, outside the loss."""
+"""The end of a generation for add-ons, which may reach the optimisers and the weights."""
 
 import functools
 
 import jax
 from jax import Array
 
+from epo_jax.addons import AddOnState, Context
+from epo_jax.addons.group import States
 from epo_jax.agents.policy import Policy
-from epo_jax.algorithms.epo.learning import Learner
-from epo_jax.algorithms.epo.optimizers import optimizer
+from epo_jax.agents.protocol import ParamGroups
+from epo_jax.algorithms.epo.averaging import CriticCopy
+from epo_jax.algorithms.epo.learning import Learner, optimizer
 from epo_jax.algorithms.epo.plan import Plan
-from epo_jax.algorithms.epo.targets import Batch
-from epo_jax.data.rollout import RolloutState
+from epo_jax.ops.lineage import Lineage
 
 
-def read(
-    plan: Plan, policy: Policy, learner: Learner, slots: RolloutState, batch: Batch, key: Array
-) -> tuple[Learner, RolloutState, Batch]:
-    """Show each add-on the new window, and put their rewards and notes in the batch."""
-    addons, carried, notes = {}, dict(slots.carried or {}), {}
-    for index, (name, addon) in enumerate(plan.config.addons.items()):
-        arguments = policy, batch.steps, jax.random.fold_in(key, index), plan.axis
-        reading = addon.read(learner.addons[name], carried[name], *arguments)
-        addons[name], carried[name], notes[name] = reading.own, reading.carried, reading.notes
-        if reading.bonus is not None:
-            batch = batch.replace(reward=batch.rewards + reading.bonus)
-    batch = batch.replace(notes=notes)
-    return learner.replace(addons=addons), slots.replace(carried=carried), batch
-
-
-def finish(
-    plan: Plan,
-    policy: Policy,
-    learner: Learner,
-    slots: RolloutState,
-    evolved: Array,
-    generation: Array,
-    key: Array,
-) -> tuple[Policy, Learner]:
-    """End the generation for each add-on. `key` is the same on all devices."""
-    params, average = dict(policy.params), learner.average_critic
-    addons, states = dict(learner.addons), dict(learner.optimizer_states)
-
-    def restart(name: str, key: Array) -> tuple:
-        own, _ = plan.config.addons[name].start(key, policy, slots)
-        return own, optimizer(plan.config, name).init(own.params)
-
-    for index, (name, addon) in enumerate(plan.config.addons.items()):
-        actor_key, critic_key, own_key = jax.random.split(jax.random.fold_in(key, index), 3)
-        addons[name] = addon.finish(addons[name], policy)
+def end_generation(
+    plan: Plan, context: Context, addons: States, learner: Learner, lineage: Lineage, key: Array
+) -> tuple[Policy, States, Learner]:
+    """`key` is the same on all devices."""
+    params, addons = context.policy.params, dict(addons)
+    for index, (name, addon) in enumerate(plan.addons.members.items()):
+        *weight_keys, restart_key = jax.random.split(jax.random.fold_in(key, index), 3)
+        addons[name] = plan.addons.on_generation_end(name, addons[name], lineage, context)
         if addon.restarts:
-            fresh = functools.partial(restart, name, own_key)
-            kept = functools.partial(tuple, (addons[name], states[name]))
-            addons[name], states[name] = jax.lax.cond(evolved, fresh, kept)
-        params["actor"] = addon.disturb(params["actor"], generation, actor_key)
-        params["critic"] = addon.disturb(params["critic"], generation, critic_key)
-        if average is not None:  # with the same key, so that it follows the critic
-            critic = addon.disturb(average[0]["critic"], generation, critic_key)
-            average = average[0] | {"critic": critic}, average[1]
-    learner = learner.replace(addons=addons, optimizer_states=states, average_critic=average)
-    return policy.replace(params=params), learner
+            kept = addons[name], learner
+            addons[name], learner = jax.lax.cond(
+                lineage.selected,
+                functools.partial(_restart, plan, name, context, restart_key),
+                lambda *kept: kept,
+                *kept,
+            )
+        params, learner = _edit_weights(plan, name, context, weight_keys, params, learner)
+    return context.policy.replace(params=params), addons, learner
+
+
+def _restart(
+    plan: Plan, name: str, context: Context, key: Array, state: AddOnState, learner: Learner
+) -> tuple[AddOnState, Learner]:
+    state = plan.addons.init(name, key, context).replace(per_env=state.per_env)
+    optimizers = dict(learner.optimizer_states)
+    if name in optimizers:
+        optimizers[name] = optimizer(plan.config, name).init(state.params)
+    return state, learner.replace(optimizer_states=optimizers)
+
+
+def _edit_weights(
+    plan: Plan,
+    name: str,
+    context: Context,
+    keys: list[Array],
+    params: ParamGroups,
+    learner: Learner,
+) -> tuple[ParamGroups, Learner]:
+    def edit(params: ParamGroups) -> ParamGroups:
+        return params | {
+            role: plan.addons.edit_weights(name, params[role], key, context)
+            for role, key in zip(("actor", "critic"), keys, strict=True)
+            if role in params
+        }
+
+    def follow(average: CriticCopy) -> CriticCopy:  # from the same key as the critic
+        return average.replace(params=edit(average.params))
+
+    average = plan.critic_average.edit(learner.average_critic, follow)
+    return edit(params), learner.replace(average_critic=average)

@@ -4,15 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from epo_jax.addons.protocol import AddOnState
+from epo_jax.addons.group import States
 from epo_jax.agents.policy import Policy
-from epo_jax.algorithms.common import Metrics
-from epo_jax.algorithms.epo.master import by_column, column_weights
+from epo_jax.algorithms.epo.config import Config
 from epo_jax.algorithms.epo.plan import Plan
-from epo_jax.algorithms.epo.targets import Batch
-from epo_jax.ops.genetics import spread_loss
-from epo_jax.ops.linalg import unit
+from epo_jax.algorithms.trainer import Metrics
+from epo_jax.data.batch import Batch
 from epo_jax.ops.policy_losses import POLICY_LOSSES, dual_clip, normalize_advantages
+from epo_jax.ops.values import ValueRange
 
 
 def scaled_advantages(plan: Plan, policy: Policy, advantages: Array) -> Array:
@@ -24,58 +23,52 @@ def scaled_advantages(plan: Plan, policy: Policy, advantages: Array) -> Array:
 
 
 def loss(
-    plan: Plan,
-    policy: Policy,
-    addons: dict[str, AddOnState],
-    minibatch: Batch,
-    advantages: Array,
-    key: Array,
+    plan: Plan, policy: Policy, addons: States, minibatch: Batch, key: Array, generation: Array
 ) -> tuple[Array, Metrics]:
     """The sum of the actor's, the critic's and any other losses, and each as a metric."""
-    config, steps = plan.config, minibatch.steps
-    extras = {}
-    if config.gene_learning and policy.genes is not None:
-        spread = spread_loss(policy.genes, config.evolution.islands if config.evolution else 1)
-        extras["spread_loss"] = config.gene_learning.spread_weight * spread
-        policy = policy.replace(genes=unit(policy.genes) if config.unit_genes else policy.genes)
+    population = plan.population
+    others = population.losses(policy.genome)
+    policy = policy.replace(genome=population.constrain(policy.genome))
+    context = plan.context(policy, generation)
 
-    observations = steps.observation
-    for addon in config.addons.values():
-        observations = addon.change(policy, observations, key)
-    passes = by_column(config, policy).given(steps.latent).run(observations, minibatch.recalls())
+    batch = plan.addons.transform(minibatch, key, context)
+    genome, steps = population.by_column(policy.genome), batch.trajectory
+    outputs = policy.agent.unroll(policy.params, genome, batch.first_memory, steps)
+    # Another gene's step, or a glitch, can lie so far in the tail that its ratio would overflow.
+    log_ratio = jnp.minimum(outputs.distribution.log_prob(steps.action) - steps.log_prob, 20.0)
+    entropy = outputs.distribution.entropy()
+    surrogate = policy_loss(plan.config, log_ratio, batch)
+    errors = value_loss(plan.config, policy.value_range, outputs.critic, batch)
 
-    distribution = passes["actor"].output
-    log_ratio, entropy = (
-        distribution.log_prob(steps.action) - steps.log_prob,
-        distribution.entropy(),
+    weights = population.column_weights(plan.config.entropy_weight)
+    terms = {
+        "policy_loss": (weights.loss * surrogate).mean(),
+        "value_loss": (weights.loss * errors).mean(),
+    }
+    bonus = (weights.entropy * entropy).mean()
+
+    # Add-ons and the metrics see each gene's own steps, and none that were relabelled.
+    minibatch, outputs, log_ratio, entropy = batch.first_columns(
+        (minibatch, outputs, log_ratio, entropy), population.size
     )
-    # A lent step, or a glitch, can lie so far in the tail that its ratio would overflow.
-    log_ratio = jnp.minimum(log_ratio, 20.0)
-    surrogate = POLICY_LOSSES[config.policy_loss](
-        log_ratio, advantages, config.clip, config.clip_high
-    )
-    if config.dual_clip is not None:
-        surrogate = dual_clip(surrogate, advantages, config.dual_clip)
-    if minibatch.weight is not None:
-        surrogate *= minibatch.weight
-
-    outputs, span = passes["critic"].output, policy.value_range
-    if config.value_clip is None:
-        errors = span.loss(outputs, minibatch.target)
-    else:
-        reach, classic = config.value_clip_range, config.value_clip == "classic"
-        errors = span.clipped_loss(outputs, minibatch.target, minibatch.value, reach, classic)
-
-    # Add-ons and the metrics see each gene's own steps, and none that were lent.
-    own, notes, hidden, log_ratio, own_entropy = jax.tree.map(
-        lambda x: jax.lax.slice_in_dim(x, 0, config.pool_size, axis=steps.reward.ndim - 1),
-        (steps, minibatch.notes or {}, passes["actor"].hidden, log_ratio, entropy),
-    )
-    for name, addon in config.addons.items():
-        extras |= addon.losses(addons[name], policy, own, notes.get(name), hidden, plan.axis)
-
-    weight, entropy_weight = column_weights(config)
-    terms = {"policy_loss": (weight * surrogate).mean(), "value_loss": (weight * errors).mean()}
-    total = sum((terms | extras).values()) - (entropy_weight * entropy).mean()
+    loss_key = jax.random.fold_in(key, len(addons))  # past those that `transform` has used
+    terms |= others | plan.addons.losses(addons, minibatch, outputs, loss_key, context)
     kl = (jnp.expm1(log_ratio) - log_ratio).mean()
-    return total, terms | extras | {"entropy": own_entropy.mean(), "kl": kl}
+    return sum(terms.values()) - bonus, terms | {"entropy": entropy.mean(), "kl": kl}
+
+
+def policy_loss(config: Config, log_ratio: Array, batch: Batch) -> Array:
+    """For each step."""
+    surrogate = POLICY_LOSSES[config.policy_loss]
+    losses = surrogate(log_ratio, batch.advantage, config.clip, config.clip_high)
+    if config.dual_clip is not None:
+        losses = dual_clip(losses, batch.advantage, config.dual_clip)
+    return losses if batch.importance is None else losses * batch.importance
+
+
+def value_loss(config: Config, value_range: ValueRange, outputs: Array, batch: Batch) -> Array:
+    """For each step."""
+    if config.value_clip is None:
+        return value_range.loss(outputs, batch.target)
+    reach, classic = config.value_clip_range, config.value_clip == "classic"
+    return value_range.clipped_loss(outputs, batch.target, batch.value, reach, classic)

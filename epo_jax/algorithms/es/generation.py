@@ -1,4 +1,4 @@
-"""One generation of ES, NS-ES, NSR-ES or NSRA-ES, as one device runs it."""
+"""ES, NS-ES, NSR-ES and NSRA-ES as a `Trainer`: one generation, as one device runs it."""
 
 from typing import Any, NamedTuple
 
@@ -9,14 +9,17 @@ from flax import struct
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from epo_jax.agents.genome import Genome
 from epo_jax.agents.policy import Policy
-from epo_jax.algorithms.common import Metrics, fault, make_optimizer
+from epo_jax.algorithms.common import fault, make_optimizer
 from epo_jax.algorithms.es.plan import Plan
 from epo_jax.algorithms.es.scoring import Outcome, play_members
-from epo_jax.algorithms.starting import blank_policy, with_weights
+from epo_jax.algorithms.starting import actor_only, first_policy
+from epo_jax.algorithms.trainer import Metrics, Record, State
+from epo_jax.naming import stored
 from epo_jax.ops.collectives import device_index, gathered, pooled_sum
 from epo_jax.ops.outliers import observation_reach
-from epo_jax.ops.randomness import noise
+from epo_jax.ops.randomness import generation_key, noise
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.strategies import adapt_weight, novelty, pair_weights, tested_return
 
@@ -26,9 +29,9 @@ _REWARD_WEIGHTS = {"es": 1.0, "ns": 0.0, "nsr": 0.5, "nsra": 1.0}
 class Members(struct.PyTreeNode):
     """The meta-population. Each array starts with an axis of its policies."""
 
-    params: Any
-    optimizer_states: Any
-    behavior: Array
+    params: Any = stored("params")
+    optimizer_states: Any = stored("optimizer", foreign=True)
+    behavior: Array = stored("behavior")
 
 
 class Totals(NamedTuple):
@@ -40,110 +43,100 @@ class Totals(NamedTuple):
     seen: Array
 
 
-class State(struct.PyTreeNode):
-    """Every device has the same copy."""
-
-    key: Array  # the run's, as raw data; a generation folds its index into it
-    generation: Array  # how many are done
-    policy: Policy  # the latest, or the record's if that is better beyond its noise
-    best_return: Array
-    record_policy: Policy  # the one whose return has the highest lower bound
-    lower_bound: Array
-    members: Members
-    moments: RunningMoments | None
-    reach: Array | None  # how far from the mean each feature counts in them, or −1 at first
-    archive: Array  # [capacity, behaviour], filled in turn
-    reward_weight: Array
-    waited: Array  # generations since that weight had cause to move
-    slots: None = None  # no episode outlives a generation
-
-    @property
-    def best_policy(self) -> Policy:
-        return self.policy
+class Search(struct.PyTreeNode):
+    members: Members = stored("members")
+    moments: RunningMoments | None = stored("moments")
+    # How far from the mean each feature counts in them, or −1 at first.
+    reach: Array | None = stored("reach")
+    archive: Array = stored("archive")  # [capacity, behaviour], filled in turn
+    reward_weight: Array = stored("reward_weight")
+    waited: Array = stored("waited")  # generations since that weight had cause to move
 
 
-def init(plan: Plan, key: Array, start: Policy | None = None) -> State:
-    config, env = plan.config, plan.env
-    count = 1 if config.variant == "es" else config.meta_population
-    keys = jax.random.split(jax.random.wrap_key_data(key), 1 + config.test_episodes + count)
-    run_key, episode_keys, weight_keys = keys[0], keys[1:-count], keys[-count:]
-    first = env.observations.features(jax.vmap(env.reset)(episode_keys)[1])[:, None]
-
-    def new_policy(key: Array) -> Policy:
-        return with_weights(plan, blank_policy(config, env), key, first, start)
-
-    policies = jax.vmap(new_policy)(weight_keys)
-    policy = jax.tree.map(lambda x: x[0], policies)
-    behavior = jnp.zeros((count, 1), jnp.float32)
-    if config.variant != "es":
-        behavior = play_members(plan, policy, policies.params, episode_keys).behavior
-    capacity = count if config.variant == "es" else config.archive_size
-    zero, moments = jnp.zeros((), jnp.int32), policy.observation_moments
-    return State(
-        key=jax.random.key_data(run_key),
-        generation=zero,
-        policy=policy,
-        best_return=jnp.float32(-jnp.inf),
-        record_policy=policy,
-        lower_bound=jnp.float32(-jnp.inf),
-        members=Members(
-            policies.params, jax.vmap(_optimizer(plan).init)(policies.params), behavior
-        ),
-        moments=moments,
-        reach=moments and jnp.full_like(moments.mean, -1),
-        archive=jnp.pad(behavior, ((0, capacity - count), (0, 0))),
-        reward_weight=jnp.float32(_REWARD_WEIGHTS[config.variant]),
-        waited=zero,
-    )
+ESState = State[Search, None]
+"""No episode outlives a generation. Its policy is the latest, or the record's if that stands."""
 
 
-def step(plan: Plan, state: State) -> tuple[State, Metrics]:
-    """Pick a policy, score its perturbations, follow their ranks, then score and archive it."""
-    config = plan.config
-    key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.generation)
-    keys = jax.random.split(key, 2 + config.episodes + config.test_episodes)
-    (pick_key, noise_key), episode_keys, test_keys = jnp.split(keys, [2, 2 + config.episodes])
+class ES(Plan):
+    name = "es"
 
-    chosen = pick(plan, state, pick_key)
-    member = jax.tree.map(lambda x: x[chosen], state.members)
-    policy = state.policy.replace(params=member.params, observation_moments=state.moments)
-    returns, novelties, totals = explore(plan, state, policy, noise_key, episode_keys)
-    ascent = direction(
-        plan, policy, noise_key, pair_weights(returns, novelties, state.reward_weight)
-    )
+    def init(self, key: Array, start: Policy | None = None) -> ESState:
+        config, env = self.config, self.env
+        count = 1 if config.variant == "es" else config.meta_population
+        keys = jax.random.split(jax.random.wrap_key_data(key), 1 + config.test_episodes + count)
+        run_key, episode_keys, weight_keys = keys[0], keys[1:-count], keys[-count:]
+        first = jax.vmap(env.reset)(episode_keys)[1][:, None]
 
-    descent = jax.tree.map(jnp.negative, ascent)
-    change, optimizer_state = _optimizer(plan).update(
-        descent, member.optimizer_states, member.params
-    )
-    params = optax.apply_updates(member.params, change)
-    policy = policy.replace(params=params, observation_moments=_merged(state, totals.seen))
-    tested = play_members(plan, policy, jax.tree.map(lambda x: x[None], params), test_keys)
-    tested = jax.tree.map(lambda x: x[0], tested)
-    state = keep_best(plan, state, policy, tested.returns)
-    state = remember(plan, state, policy, chosen, optimizer_state, tested)
+        def new_policy(key: Array) -> Policy:
+            return first_policy(self, actor_only(config, env), Genome(), key, first, start)
 
-    hopeless = jnp.isnan(returns).all() & (tested.lost > 0).all()
-    metrics = {
-        "episode_return": jnp.nanmean(tested.returns),
-        "best_return": state.best_return,
-        "population_return": returns.mean(where=jnp.isfinite(returns)),
-        "new_steps": totals.steps + tested.steps,
-        "capped_episodes": totals.capped + tested.capped,
-        "lost_episodes": totals.lost + (tested.lost > 0).sum(),
-        "fault": fault(jnp.where(hopeless, tested.lost.max(), 0), (params, state.moments)),
-    }
-    if novelties is not None:
-        mean = novelties.mean(where=jnp.isfinite(novelties))
-        metrics |= {"novelty": mean, "reward_weight": state.reward_weight}
-    return state, metrics
+        policies = jax.vmap(new_policy)(weight_keys)
+        policy, params = jax.tree.map(lambda x: x[0], policies), policies.params
+        behavior = jnp.zeros((count, 1), jnp.float32)
+        if config.variant != "es":
+            behavior = play_members(self, policy.agent, params, episode_keys).behavior
+        capacity = count if config.variant == "es" else config.archive_size
+        zero, moments = jnp.zeros((), jnp.int32), policy.observation_moments
+        search = Search(
+            members=Members(params, jax.vmap(_optimizer(self).init)(params), behavior),
+            moments=moments,
+            reach=moments and jnp.full_like(moments.mean, -1),
+            archive=jnp.pad(behavior, ((0, capacity - count), (0, 0))),
+            reward_weight=jnp.float32(_REWARD_WEIGHTS[config.variant]),
+            waited=zero,
+        )
+        return State(jax.random.key_data(run_key), zero, policy, Record.none(policy), search, None)
+
+    def step(self, state: ESState) -> tuple[ESState, Metrics]:
+        config, search = self.config, state.shared
+        count = 2 + config.episodes + config.test_episodes
+        keys = jax.random.split(generation_key(state.key, state.generation), count)
+        (pick_key, noise_key), episode_keys, test_keys = jnp.split(keys, [2, 2 + config.episodes])
+
+        # Pick a policy, and score its perturbations.
+        chosen = pick(self, state, pick_key)
+        member = jax.tree.map(lambda x: x[chosen], search.members)
+        policy = _with(state.policy, member.params, search.moments)
+        returns, novelties, totals = explore(self, state, policy, noise_key, episode_keys)
+
+        # Follow their ranks.
+        weights = pair_weights(returns, novelties, search.reward_weight)
+        descent = jax.tree.map(jnp.negative, direction(self, policy, noise_key, weights))
+        update = _optimizer(self).update
+        change, optimizer_state = update(descent, member.optimizer_states, member.params)
+        params = optax.apply_updates(member.params, change)
+        policy = _with(policy, params, _merged(search, totals.seen))
+
+        # Score the new policy, and archive it.
+        tested = play_members(
+            self, policy.agent, jax.tree.map(lambda x: x[None], params), test_keys
+        )
+        tested = jax.tree.map(lambda x: x[0], tested)
+        state = keep_best(self, state, policy, tested.returns)
+        state = remember(self, state, policy, chosen, optimizer_state, tested)
+
+        hopeless = jnp.isnan(returns).all() & (tested.lost > 0).all()
+        env_fault = jnp.where(hopeless, tested.lost.max(), 0)
+        metrics = {
+            "episode_return": jnp.nanmean(tested.returns),
+            "best_return": state.best_return,
+            "population_return": returns.mean(where=jnp.isfinite(returns)),
+            "new_steps": totals.steps + tested.steps,
+            "capped_episodes": totals.capped + tested.capped,
+            "lost_episodes": totals.lost + (tested.lost > 0).sum(),
+            "fault": fault(env_fault, (params, policy.observation_moments)),
+        }
+        if novelties is not None:
+            mean = novelties.mean(where=jnp.isfinite(novelties))
+            metrics |= {"novelty": mean, "reward_weight": state.shared.reward_weight}
+        return state, metrics
 
 
-def pick(plan: Plan, state: State, key: Array) -> Array | int:
+def pick(plan: Plan, state: ESState, key: Array) -> Array | int:
     """A member of the meta-population, with probability proportional to its novelty."""
     if plan.config.variant == "es":
         return 0
-    novelties = jnp.nan_to_num(_novelty(plan, state, state.members.behavior))
+    novelties = jnp.nan_to_num(_novelty(plan, state, state.shared.members.behavior))
     return jax.random.categorical(key, jnp.log(novelties + 1e-30))
 
 
@@ -160,7 +153,7 @@ def perturbations(plan: Plan, key: Array, index: Array, size: int) -> tuple[Arra
 
 
 def explore(
-    plan: Plan, state: State, policy: Policy, key: Array, episode_keys: Array
+    plan: Plan, state: ESState, policy: Policy, key: Array, episode_keys: Array
 ) -> tuple[Array, Array | None, Totals]:
     """All devices' returns and novelties, [pairs, 2], and their totals."""
     config, total = plan.config, plan.config.population // 2
@@ -169,7 +162,8 @@ def explore(
     def score(index: Array) -> tuple[Any, Any]:
         numbers, z = perturbations(plan, key, index, len(centre))
         vectors = centre + config.sigma * jnp.concatenate([z, -z])
-        outcome = play_members(plan, policy, jax.vmap(unravel)(vectors), episode_keys, state.reach)
+        members = jax.vmap(unravel)(vectors)
+        outcome = play_members(plan, policy.agent, members, episode_keys, state.shared.reach)
         novelties = None if config.variant == "es" else _novelty(plan, state, outcome.behavior)
         real = jnp.tile(numbers < total, 2)  # the last slice may be padded
         each = Totals(outcome.steps, outcome.capped, (outcome.lost > 0).sum(axis=1), outcome.seen)
@@ -196,61 +190,64 @@ def direction(plan: Plan, policy: Policy, key: Array, weights: Array) -> Any:
     return unravel(jnp.clip(pooled_sum(total, plan.axis), -1, 1))
 
 
-def keep_best(plan: Plan, state: State, policy: Policy, returns: Array) -> State:
+def keep_best(plan: Plan, state: ESState, policy: Policy, returns: Array) -> ESState:
     """Compare the updated policy's `returns` with the record, and let NSRA's weight follow."""
-    config, (score, error) = plan.config, tested_return(returns)
+    config, search, record = plan.config, state.shared, state.record
+    score, error = tested_return(returns)
     if config.variant == "nsra":
         weight, waited = adapt_weight(
-            state.reward_weight, state.waited, score > state.best_return,
+            search.reward_weight, search.waited, score > record.episode_return,
             config.weight_step, config.patience, config.min_weight,
         )  # fmt: skip
-        state = state.replace(reward_weight=weight, waited=waited)
+        search = search.replace(reward_weight=weight, waited=waited)
     # The highest of many noisy returns is mostly luck, so a record counts by its lower bound.
     lower_bound = score - 2 * error
-    record = jax.lax.cond(
-        lower_bound >= state.lower_bound, lambda: policy, lambda: state.record_policy
-    )
-    return state.replace(
+    holder = jax.lax.cond(lower_bound >= record.lower_bound, lambda: policy, lambda: record.policy)
+    after = Record(
+        policy=holder,
+        episode_return=jnp.maximum(score, record.episode_return),
+        lower_bound=jnp.maximum(lower_bound, record.lower_bound),
         # Within the noise the later policy wins: it has had longer to grow robust.
-        policy=jax.lax.cond(score >= state.lower_bound, lambda: policy, lambda: record),
-        best_return=jnp.maximum(score, state.best_return),
-        record_policy=record,
-        lower_bound=jnp.maximum(lower_bound, state.lower_bound),
+        stands=score < record.lower_bound,
     )
+    policy = jax.lax.cond(after.stands, lambda: holder, lambda: policy)
+    return state.replace(policy=policy, record=after, shared=search)
 
 
 def remember(
-    plan: Plan, state: State, policy: Policy, chosen: Any, optimizer_state: Any, tested: Outcome
-) -> State:
+    plan: Plan, state: ESState, policy: Policy, chosen: Any, optimizer_state: Any, tested: Outcome
+) -> ESState:
     """Put the updated policy back, and archive its behaviour."""
-    config, members = plan.config, state.members
-    if (moments := policy.observation_moments) is not None:
+    config, search, moments = plan.config, state.shared, policy.observation_moments
+    if moments is not None:
         # The perturbed policies share their starts, and so their glitches. Test episodes do not.
-        state = state.replace(reach=observation_reach(moments, tested.peaks[None], tested.steps))
-    behavior = members.behavior[0]
+        search = search.replace(reach=observation_reach(moments, tested.peaks[None], tested.steps))
+    behavior = search.members.behavior[0]
     if config.variant != "es":
         behavior = tested.behavior
         place = (config.meta_population + state.generation) % config.archive_size
-        state = state.replace(archive=state.archive.at[place].set(behavior))
+        search = search.replace(archive=search.archive.at[place].set(behavior))
     updated = Members(policy.params, optimizer_state, behavior)
-    return state.replace(
-        generation=state.generation + 1,
-        members=jax.tree.map(lambda x, new: x.at[chosen].set(new), members, updated),
-        moments=policy.observation_moments,
-    )
+    members = jax.tree.map(lambda x, new: x.at[chosen].set(new), search.members, updated)
+    search = search.replace(members=members, moments=moments)
+    return state.replace(generation=state.generation + 1, shared=search)
 
 
-def _novelty(plan: Plan, state: State, behaviors: Array) -> Array:
+def _with(policy: Policy, params: Any, moments: RunningMoments | None) -> Policy:
+    return policy.replace(params=params, agent=policy.agent.replace(observation_moments=moments))
+
+
+def _novelty(plan: Plan, state: ESState, behaviors: Array) -> Array:
     filled = plan.config.meta_population + state.generation
-    return novelty(behaviors, state.archive, filled, plan.config.neighbors)
+    return novelty(behaviors, state.shared.archive, filled, plan.config.neighbors)
 
 
-def _merged(state: State, seen: Array) -> RunningMoments | None:
-    if state.moments is None or state.reach is None:
+def _merged(search: Search, seen: Array) -> RunningMoments | None:
+    if search.moments is None or search.reach is None:
         return None
-    seen = jnp.where(state.reach < 0, 0.0, seen)
+    seen = jnp.where(search.reach < 0, 0.0, seen)
     shift, square = seen[1:] / jnp.maximum(seen[0], 1)
-    return state.moments.merge(shift, jnp.maximum(square - shift**2, 0), seen[0, 0])
+    return search.moments.merge(shift, jnp.maximum(square - shift**2, 0), seen[0, 0])
 
 
 def _optimizer(plan: Plan) -> optax.GradientTransformation:

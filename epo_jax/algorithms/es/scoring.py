@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from epo_jax.agents.policy import Policy
+from epo_jax.agents.genome import Genome
+from epo_jax.agents.protocol import Agent
 from epo_jax.algorithms.es.config import Episode
 from epo_jax.data.episodes import Act, Games, Step, Watcher, advance, begin, recorder
-from epo_jax.data.rollout import merge_axes, split_axis
+from epo_jax.ops.trees import merge_axes, split_axis
 
 _TURN = 50  # steps: enough to repay fetching a member's weights
 
@@ -28,16 +29,18 @@ class Outcome(NamedTuple):
 
 
 def play_members(
-    plan: Any, policy: Policy, members: Any, keys: Array, reach: Array | None = None
+    plan: Any, agent: Agent, members: Any, keys: Array, reach: Array | None = None
 ) -> Outcome:
     """Play greedily, once from each key, with each of the stacked parameters in `members`.
 
     `reach` bounds each feature's d in `Outcome.seen`.
     """
-    env, count, episodes = policy.env, len(jax.tree.leaves(members)[0]), len(keys)
-    tally, record = _tally(policy, reach), Watcher()
+    env, count, episodes = plan.env, len(jax.tree.leaves(members)[0]), len(keys)
+    tally, record = _tally(agent, reach), Watcher()
     if plan.config.behavior:
-        record = recorder(plan.time_limit, lambda s: (s.observation, s.action, s.reward))
+        record = recorder(
+            plan.time_limit, lambda s: (s.observation, env.actions.to_env(s.action), s.reward)
+        )
     watcher = Watcher(
         lambda step: (tally.start(step), record.start(step)),
         lambda seen, step: (tally.see(seen[0], step), record.see(seen[1], step)),
@@ -47,8 +50,11 @@ def play_members(
         return split_axis(tree, (len(jax.tree.leaves(tree)[0]) // episodes, episodes))
 
     def acting(members: Any) -> tuple[Act, Array]:
-        def act_as(params: Any, observations: Any, memory: Any, rewards: Array) -> tuple[Any, Any]:
-            return policy.replace(params=params).act(observations, memory, reward=rewards)
+        def act_as(params: Any, features: Array, memory: Any, rewards: Array) -> tuple[Array, Any]:
+            memory = agent.with_reward(memory or agent.initial_memory(rewards.shape), rewards)
+            memory, features = jax.tree.map(lambda x: x[:, None], (memory, features))  # one column
+            decision = agent.act(params, Genome(), memory, features, noise=None)
+            return merge_axes((decision.action, decision.memory))
 
         def act(*inputs: Any) -> Any:
             return merge_axes(jax.vmap(act_as)(members, *by_member(inputs)))
@@ -110,8 +116,8 @@ def _in_turns(
     return jax.lax.while_loop(going, stretch, (jnp.zeros((), jnp.int32), games))[1]
 
 
-def _tally(policy: Policy, reach: Array | None) -> Watcher:
-    moments = policy.observation_moments
+def _tally(agent: Agent, reach: Array | None) -> Watcher:
+    moments = agent.observation_moments
 
     def see(tally: tuple[Array, ...], step: Step) -> tuple[Array, ...]:
         if moments is None:

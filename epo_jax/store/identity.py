@@ -6,17 +6,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from epo_jax.agents.policy import Policy
-from epo_jax.algorithms import METHODS
+from epo_jax.algorithms import TRAINERS, config_class
 from epo_jax.algorithms.common import AgentSettings
-from epo_jax.run import user_code
 from epo_jax.settings import Settings, group_of, hints
-from epo_jax.store import checkpoints
+from epo_jax.store.arrays import digest, to_arrays
 from epo_jax.store.stored_config import differences, is_code, to_json
 
-Record = dict[str, Any]
+Identity = dict[str, Any]
+"""What `config.json` holds."""
+Fingerprints = dict[str, dict[str, Any]]
+"""For each piece of the user's code, any of its "settings", "program", "tools" and "outputs"."""
 
 BEFORE_IT_CAME: dict[str, Any] = {"one_hot_all": False}
 """What older runs behaved by, for each setting that came later with another default."""
@@ -24,22 +27,22 @@ BEFORE_IT_CAME: dict[str, Any] = {"one_hot_all": False}
 _LENGTHS = ("total_steps", "generations")
 
 
-def identify(config: AgentSettings, key: Array, init: Policy | None) -> Record:
+def identify(config: AgentSettings, key: Array, init: Policy | None) -> Identity:
     """All that decides a run, but for what its code computes."""
     return {
-        "algorithm": METHODS[type(config)].name,
+        "algorithm": TRAINERS[type(config)].name,
         "key": jax.random.key_data(key).tolist(),
-        "init": init and checkpoints.digest(checkpoints.to_arrays(init)),
+        "init": init and digest(to_arrays(init)),
         "config": to_json(config),
     }
 
 
-def inherited(stored: Record) -> dict[str, Any]:
+def inherited(stored: Identity) -> dict[str, Any]:
     """The settings that a stored run is too old to have, where they differ from the defaults."""
     return {name: value for name, value in BEFORE_IT_CAME.items() if name not in stored["config"]}
 
 
-def as_stored(config: AgentSettings, stored: Record) -> AgentSettings:
+def as_stored(config: AgentSettings, stored: Identity) -> AgentSettings:
     """The config for going on with an older run, which a new default must not change."""
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
     changes = {
@@ -50,18 +53,19 @@ def as_stored(config: AgentSettings, stored: Record) -> AgentSettings:
     return dataclasses.replace(config, **changes)
 
 
-def conflicts(stored: Record, asked: Record) -> Iterator[str]:
+def conflicts(stored: Identity, asked: Identity) -> Iterator[str]:
     """Words for each way in which the stored run is not the one asked for."""
     if stored["algorithm"] != asked["algorithm"]:
         yield f"algorithm is {stored['algorithm']} there, not {asked['algorithm']}"
         return
-    cls = next(cls for cls, method in METHODS.items() if method.name == asked["algorithm"])
+    cls = config_class(asked["algorithm"])
     theirs = {name: stored[name] for name in ("key", "init")}
     theirs |= _completed(cls, stored["config"] | inherited(stored))
     ours = {name: asked[name] for name in ("key", "init")} | asked["config"]
     code = stored.get("code", {})
     for name, old, new in differences(theirs, ours):
-        renamed = name.removesuffix(".$python") in code and name.endswith(".$python")
+        part = name.removesuffix(".$python").removesuffix(".class")
+        renamed = name.endswith(".$python") and part in code
         # Params are compared as the environment gets them, however they were spelt.
         respelt = name == "env_params" and None in (old, new)
         unrecorded = name.endswith(".class") and "code" not in stored
@@ -69,7 +73,29 @@ def conflicts(stored: Record, asked: Record) -> Iterator[str]:
             old, new = (x["$python"] if is_code(x) else x for x in (old, new))
             name = name.removesuffix(".$python")
             yield f"{name} is {json.dumps(old)} there, not {json.dumps(new)}"
-    yield from user_code.changes(code, asked["code"])
+    yield from _code_changes(code, asked["code"])
+
+
+def _code_changes(stored: Fingerprints, current: Fingerprints) -> Iterator[str]:
+    """Words for each part that computes something else than it did."""
+    for name in sorted(stored.keys() & current.keys()):
+        old, new = stored[name], current[name]
+        settings = [
+            f"{name}'s {setting} is {was} there, not {now}"
+            for setting, was, now in differences(old.get("settings"), new.get("settings"))
+            if setting in old["settings"] and setting in new["settings"]
+        ]
+        if "program" in old and old["tools"] == new.get("tools"):
+            same = old["program"] == new["program"]
+        else:
+            same = _alike(old.get("outputs"), new.get("outputs"))
+        yield from settings or ([] if same else [f"{name} computed something else there"])
+
+
+def _alike(old: list[float] | None, new: list[float] | None) -> bool:
+    if old is None or new is None:
+        return True
+    return len(old) == len(new) and np.allclose(old, new, rtol=1e-3, atol=1e-6)
 
 
 def _completed(cls: type[Settings], stored: dict[str, Any]) -> dict[str, Any]:

@@ -22,20 +22,20 @@ class RecurrentInput(NamedTuple):
 
 
 def state_size(network: Network) -> int:
-    return network.width * {None: 0, "gru": 1, "lstm": 2}[network.memory]
+    return network.widths[-1] * {None: 0, "gru": 1, "lstm": 2}[network.memory]
 
 
-class Memory(nn.Module):
+class RecurrentLayer(nn.Module):
     """A GRU or an LSTM. Returns its output and its state after each step."""
 
     network: Network
 
     @nn.compact
-    def __call__(self, hidden: Array, recall: RecurrentInput) -> tuple[Array, Array]:
-        width, dtype = self.network.width, self.network.dtype
+    def __call__(self, hidden: Array, recurrent: RecurrentInput) -> tuple[Array, Array]:
+        width, dtype = self.network.widths[-1], self.network.dtype
         cell, gates = (_gru, 3) if self.network.memory == "gru" else (_lstm, 4)
         # All steps' inputs in one product: only the state's is left in the loop.
-        inputs = jnp.concatenate([hidden, recall.previous], axis=-1)
+        inputs = jnp.concatenate([hidden, recurrent.previous], axis=-1)
         drives = Dense(gates * width, dtype=dtype, name="input")(inputs)
         kernel = weights(self, "kernel", (width, gates * width), 1 / math.sqrt(width))
         bias = self.param("bias", zeros, (gates * width,))
@@ -47,12 +47,12 @@ class Memory(nn.Module):
             state = step(jnp.where(now[1], 0.0, state), now[0])
             return state, state
 
-        start = recall.state.reshape(-1, recall.state.shape[-1])
+        start = recurrent.state.reshape(-1, recurrent.state.shape[-1])
         drives = drives.reshape(-1, start.shape[0], gates * width)
-        if recall.first is None:
+        if recurrent.first is None:
             states = step(start, drives[0])
         else:
-            first = recall.first.reshape(len(drives), -1, 1)
+            first = recurrent.first.reshape(len(drives), -1, 1)
             states = jax.lax.scan(restart_and_step, start, (drives, first))[1]
         states = states.reshape(*hidden.shape[:-1], start.shape[-1])
         return states[..., :width], states

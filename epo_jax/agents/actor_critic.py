@@ -1,0 +1,233 @@
+"""The agent of PPO and of evolution strategies: an actor, and perhaps a critic."""
+
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from epo_jax.agents.genome import Genome
+from epo_jax.agents.protocol import AgentOutput, Decision, Memory, ParamGroups
+from epo_jax.agents.trajectory import Trajectory
+from epo_jax.envs.spaces import Actions, Observations
+from epo_jax.fingerprints import content
+from epo_jax.naming import static, stored
+from epo_jax.networks import Actor, Critic
+from epo_jax.networks.encoders import Encoder
+from epo_jax.networks.heads import NetworkOutput, bound_deviation
+from epo_jax.networks.layers import new_params
+from epo_jax.networks.recurrent import RecurrentInput, state_size
+from epo_jax.networks.user_modules import UserEncoder
+from epo_jax.ops.statistics import RunningMoments
+from epo_jax.ops.values import ValueRange
+
+
+class ActorCritic(struct.PyTreeNode):
+    """An `Agent`. Its groups of weights are "actor", "critic", "encoder" and "critic_encoder".
+
+    Its memory has each recurrent network's state under "actor" and "critic", and the last
+    "action" and "reward".
+    """
+
+    observation_moments: RunningMoments | None = stored("observation_moments")
+    observation_clip: Array = stored("observation_clip")
+    value_range: ValueRange = stored("value_range")
+    temperature: Array = stored("temperature")
+    observations: Observations = static()
+    actions: Actions = static()  # without bounds, which only the environment needs
+    actor: Actor = static()
+    critic: Critic | None = static(default=None)
+    share_encoder: bool = static(default=True)
+    running: tuple[str, ...] = static(default=("actor", "critic"))
+    code: tuple[str, ...] = static(default=())  # digests of users' modules, which may be edited
+
+    def init(self, key: Array, genome: Genome) -> ParamGroups:
+        def zeros(size: int) -> Array:
+            return jnp.zeros((1, genome.size, size), jnp.float32)
+
+        examples: dict[str, tuple[Any, ...]] = {}
+        for role, module in self.networks.items():
+            if role in self.encoders:
+                examples[self.encoders[role]] = self.encoder_of(role), zeros(self.observations.size)
+            size, recurrent = state_size(module.network), None
+            if size:
+                recurrent = RecurrentInput(zeros(size), zeros(self.actions.size + 1))
+            examples[role] = module, zeros(self.input_size(role)), genome.genes, recurrent
+        return new_params(key, examples)
+
+    def initial_memory(self, shape: tuple[int, ...]) -> Memory:
+        sizes = {role: state_size(self.networks[role].network) for role in self._recurrent}
+        if sizes:
+            sizes["action"] = self.actions.size
+        return {name: jnp.zeros((*shape, size), jnp.float32) for name, size in sizes.items()}
+
+    def with_reward(self, memory: Memory, reward: Array) -> Memory:
+        if not self._recurrent:
+            return memory
+        squashed = jnp.sign(reward) * jnp.log1p(jnp.abs(reward))  # rewards come in any size
+        return memory | {"reward": squashed[..., None]}
+
+    def noise(self, key: Array, steps: int, shape: tuple[int, ...]) -> Array:
+        return self.actor.noise(key, steps, shape)
+
+    def act(
+        self, params: ParamGroups, genome: Genome, memory: Memory, observation: Array, noise: Any
+    ) -> Decision:
+        # A recurrent critic must keep up, if values are to be asked for later.
+        roles = [role for role in self.running if role == "actor" or role in self._recurrent]
+        agent = self.replace(temperature=1.0) if noise is None else self
+        previous = _previous(memory)
+        outputs = agent._run(roles, params, genome, memory, observation, previous)
+        distribution = outputs["actor"].output
+        action = distribution.greedy()
+        if noise is not None:
+            action = jnp.where(self.temperature > 0, distribution.from_noise(noise), action)
+        if memory:
+            states = {role: memory[role] for role in self._recurrent} | _states(outputs)
+            memory = states | {"action": self.actions.encode(action)}
+        return Decision(memory, action, distribution.log_prob(action), previous)
+
+    def value(
+        self, params: ParamGroups, genome: Genome, memory: Memory, observation: Array
+    ) -> Array:
+        if self.critic is None:
+            raise ValueError("This policy was found by evolution strategies, and has no critic.")
+        outputs = self._run(["critic"], params, genome, memory, observation, _previous(memory))
+        return self.value_range.decode(outputs["critic"].output)
+
+    def unroll(
+        self, params: ParamGroups, genome: Genome, memory: Memory, trajectory: Trajectory
+    ) -> AgentOutput:
+        roles = [role for role in self.running if role in self.networks]
+        steps = trajectory.observation, trajectory.extras, trajectory.time == 0
+        outputs = self._run(roles, params, genome.with_latents(trajectory.latent), memory, *steps)
+        actor, critic = (outputs.get(role, NetworkOutput()) for role in ("actor", "critic"))
+        return AgentOutput(actor.output, critic.output, actor.hidden, _states(outputs))
+
+    def next_value(
+        self, params: ParamGroups, genome: Genome, memory: Memory, step: Trajectory
+    ) -> Array:
+        if memory:
+            memory = memory | {"action": self.actions.encode(step.action)}
+            memory = self.with_reward(memory, step.reward)
+        return self.value(params, genome.with_latents(step.latent), memory, step.next_observation)
+
+    def constrain(self, params: ParamGroups) -> ParamGroups:
+        return params | {"actor": bound_deviation(params["actor"])}
+
+    def for_acting(self) -> Self:
+        return self.replace(running=("actor",))
+
+    def for_valuing(self) -> Self:
+        return self.replace(running=("critic",))
+
+    def hidden_size(self, params: ParamGroups, genome: Genome) -> int:
+        def hidden() -> Array:
+            zeros = jnp.zeros((1, genome.size), jnp.float32)
+            memory = self.with_reward(self.initial_memory(zeros.shape), zeros)
+            observation = jnp.zeros((*zeros.shape, self.observations.size), jnp.float32)
+            outputs = self._run(["actor"], params, genome, memory, observation, _previous(memory))
+            return outputs["actor"].hidden
+
+        return jax.eval_shape(hidden).shape[-1]
+
+    def normalize(self, observation: Array) -> Array:
+        observation = observation.astype(jnp.float32)
+        if self.scales_pictures:
+            return observation / self.observations.parts[0].scale
+        if self.observation_moments is None:
+            return observation
+        limit = self.observation_clip
+        return jnp.clip(self.observation_moments.normalize(observation), -limit, limit)
+
+    @property
+    def scales_pictures(self) -> bool:
+        """Under an encoder, a statistic for each pixel would make one shape differ by place."""
+        return bool(self.encoders) and self.observations.image is not None
+
+    @property
+    def networks(self) -> dict[str, Any]:
+        return {"actor": self.actor} | ({"critic": self.critic} if self.critic else {})
+
+    @property
+    def encoders(self) -> dict[str, str]:
+        """For each network that has an encoder, the group of its weights."""
+        kinds = {role: module.network.encoder for role, module in self.networks.items()}
+        roles = [role for role, kind in kinds.items() if kind is not None]
+        shared = self.share_encoder and len({content(kinds[role]) for role in roles}) == 1
+        return dict(
+            zip(roles, ["encoder", "encoder" if shared else "critic_encoder"], strict=False)
+        )
+
+    @property
+    def encoder(self) -> nn.Module | None:
+        return next(map(self.encoder_of, self.encoders), None)
+
+    @property
+    def encoder_groups(self) -> list[str]:
+        return list(self.encoders.values())
+
+    def groups_of(self, role: str) -> list[str]:
+        return [role, self.encoders[role]] if role in self.encoders else [role]
+
+    def encoder_of(self, role: str) -> nn.Module:
+        network, image = self.networks[role].network, self.observations.image
+        if isinstance(network.encoder, nn.Module):
+            return UserEncoder(network.encoder, self.observations)
+        assert image is not None
+        return Encoder(image, network.dtype, self.observations.parts[0].scale)
+
+    def input_size(self, role: str) -> int:
+        """The features that a network's torso reads, apart from genes."""
+        if role not in self.encoders:
+            return self.observations.size
+        key, row = jax.random.key(0), jnp.zeros((1, self.observations.size), jnp.float32)
+        return jax.eval_shape(self.encoder_of(role).init_with_output, key, row)[0].shape[-1]
+
+    @property
+    def _recurrent(self) -> list[str]:
+        return [role for role, module in self.networks.items() if module.network.memory]
+
+    def _run(
+        self,
+        roles: list[str],
+        params: ParamGroups,
+        genome: Genome,
+        memory: Memory,
+        observation: Array,
+        previous: Any,
+        first: Array | None = None,
+    ) -> dict[str, NetworkOutput]:
+        """A pass through these networks. A shared encoder runs once."""
+        inputs: dict[str | None, Any] = {None: self.normalize(observation)}
+        outputs, encoders = {}, self.encoders
+        for role in roles:
+            group, weights, recurrent = encoders.get(role), params[role], None
+            if group is not None and group not in inputs:
+                inputs[group] = self.encoder_of(role).apply({"params": params[group]}, observation)
+            if role in self._recurrent:
+                recurrent = RecurrentInput(memory[role], previous, first)
+            arguments = [inputs[group], genome.genes, recurrent]
+            if role == "actor":
+                # Temperature 0 acts greedily, and has no density: its actions are scored at 1.
+                arguments.append(jnp.where(self.temperature > 0, self.temperature, 1.0))
+                weights = self._by_column(weights, genome)
+            outputs[role] = self.networks[role].apply({"params": weights}, *arguments, method="run")
+        return outputs
+
+    def _by_column(self, actor: dict[str, Any], genome: Genome) -> dict[str, Any]:
+        """The actor's weights, with those that each gene has of its own in the genome's order."""
+        if genome.places is None or not self.actor.own_noise:
+            return actor
+        return actor | {"log_deviation": jnp.asarray(actor["log_deviation"])[genome.places]}
+
+
+def _previous(memory: Memory) -> Array | None:
+    """The last action and reward, as a recurrent layer reads them."""
+    return jnp.concatenate([memory["action"], memory["reward"]], axis=-1) if memory else None
+
+
+def _states(outputs: dict[str, NetworkOutput]) -> Memory:
+    return {role: output.states for role, output in outputs.items() if output.states is not None}

@@ -1,0 +1,125 @@
+"""The sizes of a run of EPO, and the memory that they need."""
+
+import math
+
+import jax
+import numpy as np
+
+from epo_jax.algorithms.common import check_memory, weights_of
+from epo_jax.algorithms.epo.config import Config
+from epo_jax.algorithms.epo.plan import Plan
+from epo_jax.settings import ConfigError
+
+_USUAL_EPOCHS, _USUAL_BINS = 16, 256
+_BYTES_A_WEIGHT = 4 * 9  # float32, with its gradient, two moments, and the copies that a run keeps
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    limit = limit if limit > 0 and number % limit == 0 else min(limit, 2**20)  # stay quick
+    return next(size for size in range(max(1, min(limit, number)), 0, -1) if number % size == 0)
+
+
+def envs_per_gene(config: Config, devices: int) -> int:
+    unit = config.pool_size * devices
+    envs = math.ceil((config.num_envs or 64) / unit)
+    if config.num_envs not in (None, envs * unit):
+        raise ConfigError(
+            f"num_envs={config.num_envs} must be a multiple of {unit}: num_genes="
+            f"{config.pool_size} on each of {devices} device(s). num_envs={envs * unit} would work."
+        )
+    return envs
+
+
+def minibatch_count(config: Config, envs: int) -> int:
+    count, things = (
+        (envs, "sequences") if config.needs_sequences else (envs * config.rollout_length, "steps")
+    )
+    minibatches = largest_divisor(count, config.minibatches or 8)
+    if config.minibatches not in (None, minibatches):
+        raise ConfigError(
+            f"minibatches={config.minibatches} must divide the {count} {things} of one gene on one "
+            f"device in a generation. minibatches={minibatches} would work."
+        )
+    return minibatches
+
+
+def generation_count(config: Config, steps_each: int) -> np.int32:
+    generations = max(1, config.total_steps // steps_each)
+    if generations > (most := np.iinfo(np.int32).max):
+        raise ConfigError(
+            f"total_steps={config.total_steps} is more generations than can be counted. "
+            f"At most {most * steps_each} would work."
+        )
+    return np.int32(generations)
+
+
+def check_memory_of(plan: Plan, memory: float, modules: dict[str, int]) -> None:
+    """`modules` has the number of weights in each of the user's."""
+    config = plan.config
+    needs = _bytes_by_setting(plan) | {name: _BYTES_A_WEIGHT * n for name, n in modules.items()}
+    fixed, per_env = sum(needs.values()), _bytes_for_each_env(plan)
+    if fixed + per_env * plan.envs <= memory:
+        return
+    unit = config.pool_size * plan.devices
+    # Fewer environments must still divide into the minibatches.
+    stride = plan.minibatch_count // math.gcd(
+        plan.minibatch_count, 1 if config.needs_sequences else config.rollout_length
+    )
+    fitting = int((memory - fixed) / per_env) // stride * stride
+    if fitting > 0:
+        remedy = f"num_envs={fitting * unit} or fewer would work."
+    else:
+        if max(needs.values()) > per_env:
+            check_memory(needs | {"rollout_length": per_env}, memory)
+        remedy = "A shorter rollout or fewer genes, such as rollout_length=64, num_genes=8, would."
+    raise ConfigError(
+        f"num_envs={plan.envs * unit} with rollout_length={config.rollout_length} needs about "
+        f"{(fixed + per_env * plan.envs) / 2**30:,.1f} GiB on each device, which has "
+        f"{memory / 2**30:,.1f}. {remedy}"
+    )
+
+
+def _bytes_by_setting(plan: Plan) -> dict[str, float]:
+    """An estimate for one device, apart from what a rollout needs with usual settings."""
+    config, features = plan.config, plan.env.observations.size
+    bins = config.value_bins if config.value_loss == "hl_gauss" else 1
+    steps = plan.envs * config.pool_size * config.rollout_length
+    each, actor_width = _BYTES_A_WEIGHT, max(config.actor.widths)
+    film = "film" in (config.actor.conditioning, config.critic.conditioning)
+    gene_rows = steps if config.sampled_latents else config.pool_size
+    needs = {
+        "actor": each * weights_of(config.actor, features, plan.env.actions.size),
+        "critic": each * weights_of(config.critic, features, 1),
+        "value_bins": each * bins * config.critic.widths[-1]
+        + 12 * max(bins - _USUAL_BINS, 0) * steps / plan.minibatch_count,
+        "gene_size": each * config.gene_size * (2 * actor_width + 4 * config.gene_size * film)
+        + 12 * config.gene_size * gene_rows,
+        "num_genes": 4 * config.pool_size**2,  # tournaments
+        # Only what the extra ones add, or these would hide that there are too many environments.
+        "fitness_episodes": 8 * (config.fitness_episodes - 1) * steps,
+        "epochs": 16 * max(config.epochs - _USUAL_EPOCHS, 0) * steps,
+    }
+    for name, addon in config.all_addons.items():
+        weights, per_step = addon.footprint(features, actor_width)
+        needs[name] = each * weights + 4 * per_step * steps
+    return needs
+
+
+def _bytes_for_each_env(plan: Plan) -> float:
+    """An estimate for one more environment of each gene on a device."""
+    config, env = plan.config, plan.env
+    features = env.observations.size
+    activations = 2 * features + 3 * min(config.value_bins, _USUAL_BINS)
+    for network in (config.actor, config.critic):
+        activations += sum(network.widths) * (10 if network.torso == "lime" else 3)
+        activations += 12 * network.widths[-1] * bool(network.memory)
+        activations += 6 * features * (network.encoder is not None)
+    state = jax.eval_shape(lambda: env.reset(jax.random.key(0)))
+    state_size = sum(leaf.size for leaf in jax.tree.leaves(state))
+    stored = state[1].dtype.itemsize / 4
+    step_size = (
+        3 * features * stored + 2 * env.actions.size + 12 + activations / plan.minibatch_count
+    )
+    step_size += 4 * min(config.epochs, _USUAL_EPOCHS)
+    columns = config.pool_size + (config.master.followers if config.master else 0)
+    return 4 * columns * (3 * state_size + config.rollout_length * step_size)

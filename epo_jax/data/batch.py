@@ -1,0 +1,68 @@
+"""The batch that a learner reads, and its minibatches."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from epo_jax.agents.protocol import Memory
+from epo_jax.agents.trajectory import Trajectory
+from epo_jax.ops.randomness import partitions
+from epo_jax.ops.trees import Tree
+
+
+class Batch(struct.PyTreeNode):
+    """Axes are [time, environments, columns]: a column for each gene, then any that are relabelled.
+
+    In a minibatch of single steps they are [samples, columns].
+    """
+
+    trajectory: Trajectory
+    memory: Memory  # the agent's before the first step, with an axis of one for time
+    reward: Array  # what is learnt from: the environment's, screened, and with any bonus
+    trusted: Array | None = None  # which steps' targets may widen the value range. None: all
+    aux: Any = None  # what add-ons keep for their losses
+    importance: Array | None = None  # each step's weight in the policy loss. None: 1
+    trace: Array | None = None  # each step's λ. None: `gae_lambda`
+    value: Any = None
+    advantage: Any = None
+    target: Any = None  # for the critic
+
+    @classmethod
+    def of(cls, trajectory: Trajectory, memory: Memory) -> "Batch":
+        return cls(trajectory, {name: x[None] for name, x in memory.items()}, trajectory.reward)
+
+    @property
+    def first_memory(self) -> Memory:
+        return {name: x[0] for name, x in self.memory.items()}
+
+    def first_columns(self, tree: Tree, count: int) -> Tree:
+        """Of arrays that start with this batch's axes."""
+        axis = self.reward.ndim - 1
+        return jax.tree.map(lambda x: jax.lax.slice_in_dim(x, 0, count, axis=axis), tree)
+
+
+class Minibatches(NamedTuple):
+    """How one device deals a batch out. Every minibatch has equally many steps of each column."""
+
+    length: int
+    envs: int
+    per_epoch: int
+    epochs: int
+    sequences: bool  # whether each environment's steps stay together, and in order
+
+    def indices(self, key: Array) -> Array:
+        """[epochs × per_epoch, samples]: places among one column's steps or sequences."""
+        items = self.envs if self.sequences else self.envs * self.length
+        return jnp.concatenate(partitions(key, items, self.per_epoch, self.epochs))
+
+    def take(self, indices: Array, batch: Tree) -> Tree:
+        def sequences(x: Array) -> Array:
+            return x[:, indices]
+
+        def steps(x: Array) -> Array:
+            return x.reshape(len(x) * self.envs, -1)[indices].reshape(len(indices), *x.shape[2:])
+
+        return jax.tree.map(sequences if self.sequences else steps, batch)

@@ -1,0 +1,111 @@
+"""An environment as a run holds it: a pytree, with its spaces read."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.typing import ArrayLike
+
+from epo_jax.envs.declared import actions_of, observations_of
+from epo_jax.envs.protocol import Environment, TimeStep
+from epo_jax.envs.spaces import Actions, Observations
+from epo_jax.fingerprints import Snapshot, fresh_copy
+from epo_jax.naming import static, stored
+
+Adapter = Callable[[Any, Any], Environment]
+"""From a library's instance and its params, to the protocol."""
+
+
+class Task(struct.PyTreeNode):
+    """Its `reset` and `step` give observations as features, and take the networks' actions."""
+
+    params: Any = stored("params")  # gymnax's `EnvParams`. As leaves they can be swept
+    actions: Actions = stored("actions")
+    observations: Observations = static()
+    adapter: Adapter = static()
+    snapshot: Snapshot = static()
+    as_bytes: bool = static(default=False)  # whether observations hold only 0 and 1
+
+    @classmethod
+    def of(
+        cls, adapter: Adapter, instance: Any, params: Any, *, one_hot_all: bool, editable: bool
+    ) -> Self:
+        """An `editable` instance is the user's, and is known by what it computes."""
+        env = adapter(fresh_copy(instance) if editable else instance, params)
+        _, example = jax.eval_shape(lambda: env.reset(jax.random.key(0)))
+        with jax.ensure_compile_time_eval():  # under an outer jit, bounds must still be readable
+            space = getattr(env, "observation_space", None)
+            observations = observations_of(space, example, one_hot_all)
+            actions = actions_of(env.action_space)
+        task = cls(params, actions, observations, adapter, Snapshot.of(instance, None))
+        return task._with_new_snapshot() if editable else task
+
+    @property
+    def environment(self) -> Environment:
+        return self.adapter(self.snapshot.copy, self.params)
+
+    @property
+    def time_limit(self) -> Any:
+        """The most steps in an episode, which may be traced, or None if that is not known."""
+        return getattr(self.environment, "time_limit", None)
+
+    def reset(self, key: Array, needed: ArrayLike = True) -> tuple[Any, Array]:
+        """The first state and features. Where they are not `needed`, any will do."""
+        state, observation = self.environment.reset(key)
+        return state, self._features(observation)
+
+    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, TimeStep]:
+        state, step = self.environment.step(key, state, self.actions.to_env(action))
+        return state, TimeStep(
+            self._features(step.observation),
+            jnp.asarray(step.reward, jnp.float32).reshape(()),
+            jnp.asarray(step.terminated, bool).reshape(()),
+            jnp.asarray(step.truncated, bool).reshape(()),
+        )
+
+    def current(self) -> Self:
+        """The same, with any edits that the user's instance has had since."""
+        return self if self.snapshot.digest is None else self._with_new_snapshot()
+
+    def description(self) -> dict[str, Any]:
+        """Settings by name, for a run's folder to know it again. `params` are known already."""
+        return {"time limit": self.time_limit} if self.params is None else {}
+
+    # The rest does nothing for an environment that is pure JAX. See `HostTask`.
+
+    @property
+    def on_host(self) -> bool:
+        """Whether episodes live outside the state, so that they cannot be copied or saved."""
+        return False
+
+    def session(self) -> contextlib.AbstractContextManager[None]:
+        """A block whose episodes end with it."""
+        return contextlib.nullcontext()
+
+    def close(self, states: Any, after: Array) -> None:
+        """The same inside a compiled program, for these states, once `after` is computed."""
+
+    def typed(self, action: Any) -> Any:
+        """An action in the types that the library's own `step` takes."""
+        return action
+
+    def _features(self, observation: Any) -> Array:
+        features = self.observations.features(observation)
+        return features.astype(jnp.uint8) if self.as_bytes else features
+
+    def _with_new_snapshot(self) -> Self:
+        def play(copy: Any, task: Task) -> Any:
+            return one_step(task.replace(snapshot=Snapshot.of(copy, None)))
+
+        return self.replace(snapshot=Snapshot.of(self.snapshot.instance, play, self))
+
+
+def one_step(task: Task, key: Array | None = None) -> tuple[Any, Any]:
+    """What a reset gives, and then a step with a random action."""
+    reset_key, action_key, step_key = jax.random.split(jax.random.key(0) if key is None else key, 3)
+    start = task.reset(reset_key)
+    return start, task.step(step_key, start[0], task.actions.sample(action_key))
