@@ -24,10 +24,7 @@ def from_arrays(arrays: Arrays, like: Any, name: str = "") -> Any:
         if name not in arrays:
             raise ValueError(f"The checkpoint has no {name}. Is this the run's environment?")
         array: Any = arrays[name]
-        if is_key(example):
-            return jax.random.wrap_key_data(array)
-        # NumPy's files do not know bfloat16 and its kin, and give back plain bytes.
-        return array.view(example.dtype) if array.dtype.kind == "V" else array
+        return jax.random.wrap_key_data(array) if is_key(example) else array
 
     def fitting(name: str, part: Any) -> Any:
         stored = {path for path in arrays if f"{path}/".startswith(f"{name}/")}

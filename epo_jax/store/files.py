@@ -1,6 +1,7 @@
 """Files that appear whole or not at all."""
 
 import contextlib
+import json
 import os
 import zipfile
 from collections.abc import Iterator
@@ -32,10 +33,10 @@ def sync(file: BinaryIO) -> None:
 
 def write_npz(path: Path, arrays: Arrays) -> None:
     """Write the file, and see that it reads back."""
-    plain: dict[str, Any] = {
-        name: x if x.dtype.isbuiltin != 2 else x.view(f"V{x.itemsize}")  # such as bfloat16
-        for name, x in arrays.items()
-    }
+    # NumPy's files do not know bfloat16 and its kin, so those go as bytes, with their types apart.
+    types = {name: x.dtype.name for name, x in arrays.items() if x.dtype.isbuiltin == 2}
+    plain: dict[str, Any] = arrays | {"types": np.array(json.dumps(types))}
+    plain |= {name: arrays[name].view(f"V{arrays[name].itemsize}") for name in types}
     with replacing(path) as file:
         np.savez(file, allow_pickle=False, **plain)
     try:
@@ -49,7 +50,9 @@ def read_npz(path: Path) -> Arrays:
     """Or a `ValueError`, if the file is damaged."""
     _check(path)
     with np.load(path) as archive:
-        return dict(archive)
+        arrays = dict(archive)
+    types = json.loads(str(arrays.pop("types")))
+    return arrays | {name: arrays[name].view(kind) for name, kind in types.items()}
 
 
 def _check(path: Path) -> None:

@@ -76,7 +76,7 @@ def _for_epo(state: Arrays, returns: np.ndarray) -> Arrays:
         "record/lower_bound": np.array(bound, np.float32),
         "record/stands": np.array(
             True
-        ),  # as `best_policy`, until a block of returns says otherwise
+        ),  # until a block of returns says otherwise
         "shared/scores/episode_length": np.array(np.nan, np.float32),
         "shared/scores/recent": np.tile(state["shared/scores/fitness"], (3, 1)),
         "device/round/reward": np.zeros_like(state["device/rollout/episode_return"]),
