@@ -46,7 +46,7 @@ def test_loss_and_gradient(recenter, agree):
     def ours(made, key):
         batch = plan.population.relabel(old, made, config.gae_lambda, key)
         batch, _ = estimate(plan, old, batch)
-        data = batch, key, 0
+        data = batch.replace(scaled_advantage=batch.advantage), key, 0
         return batch, loss(plan, new, {}, *data)[0], gradients(plan, new, {}, *data)[0]
 
     batch, total, grads = ours(made, jax.random.key(0))

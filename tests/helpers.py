@@ -61,7 +61,7 @@ def random_batch(policy, shape):
         lost=np.zeros(shape, np.int8),
     )  # fmt: skip
     batch = Batch.of(steps, {}).replace(value=numbers(), advantage=numbers(), aux={})
-    return batch.replace(target=batch.value + batch.advantage)
+    return batch.replace(scaled_advantage=batch.advantage)
 
 
 def context_of(policy):

@@ -44,7 +44,7 @@ def test_the_gradient_of_a_batch_equals_one_devices(result):
     def gradient(plan, share):
         advantages = scaled_advantages(plan, policy, share.advantage)
         return gradients(
-            plan, policy, {}, share.replace(advantage=advantages), jax.random.key(0), 0
+            plan, policy, {}, share.replace(scaled_advantage=advantages), jax.random.key(0), 0
         )[0]
 
     whole = jax.jit(gradient)(EPO.create(CONFIG, 1, 2**32), batch)

@@ -1,11 +1,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from scipy import stats
 
 from epo_jax import Evolution
 from epo_jax.algorithms import EPO
+from epo_jax.algorithms.optimizers import make_optimizer
 from epo_jax.ops import distributions, genetics
 from epo_jax.ops.linalg import matmul
 from epo_jax.ops.policy_losses import POLICY_LOSSES, normalize_advantages
@@ -131,3 +133,15 @@ def test_schedules(schedule, rates):
     plan = EPO.create(tiny(generations=8, schedule=schedule, learning_rate=1), 1, 2**32)
     states = [plan.schedule.start_generation(1.0, n / plan.generations) for n in (0, 2, 11)]
     np.testing.assert_allclose([x.learning_rate_scale for x in states], rates, atol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+def test_adamw_on_one_vector_is_adamw(rows):
+    rng = np.random.default_rng(0)
+    weights, gradients = (
+        {"a": np.float32(rng.normal(size=7)), "b": np.float32(rng.normal(size=(rows, 300)))}
+        for _ in range(2)
+    )
+    ours, plain = make_optimizer(None, 0.1, 0.2), optax.adamw(0.1, weight_decay=0.2)
+    changes = [x.update(gradients, x.init(weights), weights)[0] for x in (ours, plain)]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), *changes)

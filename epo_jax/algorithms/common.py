@@ -7,9 +7,7 @@ from typing import Any, Literal, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
-from jax.typing import ArrayLike
 
 from epo_jax.envs import EnvSettings, Task
 from epo_jax.envs.spaces import Continuous
@@ -96,17 +94,6 @@ def check_memory(needs: dict[str, float], memory: float) -> None:
             f"{name} needs about {needs[name] / 2**30:,.1f} GiB on each device, which has "
             f"{memory / 2**30:,.1f} for everything. {remedy} would work."
         )
-
-
-def make_optimizer(
-    chosen: Any, rate: ArrayLike, decay: ArrayLike, max_norm: ArrayLike | None = None
-) -> optax.GradientTransformation:
-    """AdamW or the one that the user has `chosen`, after clipping the gradient's norm."""
-    clip = optax.identity() if max_norm is None else optax.clip_by_global_norm(max_norm)
-    if chosen is None:
-        # On one long vector it is a few kernels to compile and launch, not a few for every layer.
-        return optax.flatten(optax.chain(clip, optax.adamw(rate, weight_decay=decay)))
-    return optax.chain(clip, chosen(rate) if callable(chosen) else chosen)
 
 
 def fault(of_environment: Array, weights: Any) -> Array:

@@ -27,12 +27,17 @@ class Batch(struct.PyTreeNode):
     importance: Array | None = None  # each step's weight in the policy loss. None: 1
     trace: Array | None = None  # each step's λ. None: `gae_lambda`
     value: Any = None
-    advantage: Any = None
-    target: Any = None  # for the critic
+    advantage: Any = None  # in reward units
+    scaled_advantage: Any = None  # as the policy loss takes it
 
     @classmethod
     def of(cls, trajectory: Trajectory, memory: Memory) -> "Batch":
         return cls(trajectory, {name: x[None] for name, x in memory.items()}, trajectory.reward)
+
+    @property
+    def target(self) -> Array:
+        """For the critic."""
+        return self.value + self.advantage
 
     @property
     def first_memory(self) -> Memory:

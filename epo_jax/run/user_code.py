@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from epo_jax.algorithms.common import make_optimizer
+from epo_jax.algorithms.optimizers import make_optimizer
 from epo_jax.algorithms.trainer import Calls, Trainer
 from epo_jax.envs import Task
 from epo_jax.fingerprints import digest, raw

@@ -74,9 +74,7 @@ def _for_epo(state: Arrays, returns: np.ndarray) -> Arrays:
         bound = np.nan_to_num(np.nanmedian(returns[max(best - 4, 0) : best + 5]), nan=-np.inf)
     added = {
         "record/lower_bound": np.array(bound, np.float32),
-        "record/stands": np.array(
-            True
-        ),  # until a block of returns says otherwise
+        "record/stands": np.array(True),  # until a block of returns says otherwise
         "shared/scores/episode_length": np.array(np.nan, np.float32),
         "shared/scores/recent": np.tile(state["shared/scores/fitness"], (3, 1)),
         "device/round/reward": np.zeros_like(state["device/rollout/episode_return"]),

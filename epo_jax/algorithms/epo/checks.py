@@ -119,7 +119,9 @@ def _addons(plan: Plan) -> Calls:
         player = policy.agent, policy.params, policy.genome
         _, steps = collect(small.env, *player, rollout, key, small.config.rollout_length)
         batch = Batch.of(steps, rollout.memory)
-        batch = batch.replace(value=batch.reward, advantage=batch.reward, target=batch.reward)
+        batch = batch.replace(
+            value=batch.reward, advantage=batch.reward, scaled_advantage=batch.reward
+        )
         return (
             policy,
             batch,

@@ -11,12 +11,12 @@ from jax import Array
 from epo_jax.addons.group import States
 from epo_jax.agents.policy import Policy
 from epo_jax.agents.protocol import ParamGroups
-from epo_jax.algorithms.common import make_optimizer
 from epo_jax.algorithms.epo.averaging import CriticCopy
 from epo_jax.algorithms.epo.config import Config
 from epo_jax.algorithms.epo.losses import loss, scaled_advantages
 from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.algorithms.epo.schedules import ScheduleState
+from epo_jax.algorithms.optimizers import make_optimizer
 from epo_jax.algorithms.trainer import Metrics
 from epo_jax.data.batch import Batch
 from epo_jax.naming import stored
@@ -98,7 +98,7 @@ def learn(
 
     def update(carry: tuple[ParamGroups, Learner, ScheduleState], drawn: Any) -> Any:
         (groups, learner, schedule), (index, places, advantages) = carry, drawn
-        minibatch = plan.minibatches.take(places, batch).replace(advantage=advantages)
+        minibatch = plan.minibatches.take(places, batch).replace(scaled_advantage=advantages)
         current, loss_key = with_groups(policy, addons, groups), jax.random.fold_in(key, index)
         grads, metrics = gradients(plan, *current, minibatch, loss_key, generation)
         groups, states = _descend(plan, groups, grads, learner, schedule.learning_rate_scale)

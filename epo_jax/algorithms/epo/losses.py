@@ -60,9 +60,9 @@ def loss(
 def policy_loss(config: Config, log_ratio: Array, batch: Batch) -> Array:
     """For each step."""
     surrogate = POLICY_LOSSES[config.policy_loss]
-    losses = surrogate(log_ratio, batch.advantage, config.clip, config.clip_high)
+    losses = surrogate(log_ratio, batch.scaled_advantage, config.clip, config.clip_high)
     if config.dual_clip is not None:
-        losses = dual_clip(losses, batch.advantage, config.dual_clip)
+        losses = dual_clip(losses, batch.scaled_advantage, config.dual_clip)
     return losses if batch.importance is None else losses * batch.importance
 
 

@@ -32,7 +32,7 @@ def estimate(plan: Plan, policy: Policy, batch: Batch) -> tuple[Batch, Memory]:
     trace = config.gae_lambda if batch.trace is None else batch.trace
     advantages = gae(rewards, values, next_values, terminated, steps.truncated, config.gamma, trace)
     last = {name: x[-1] for name, x in batch.first_columns(memories, population.size).items()}
-    return batch.replace(value=values, advantage=advantages, target=values + advantages), last
+    return batch.replace(value=values, advantage=advantages), last
 
 
 def _values(policy: Policy, batch: Batch, pieces: int) -> tuple[Array, Memory]:

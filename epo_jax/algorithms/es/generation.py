@@ -11,9 +11,10 @@ from jax.flatten_util import ravel_pytree
 
 from epo_jax.agents.genome import Genome
 from epo_jax.agents.policy import Policy
-from epo_jax.algorithms.common import fault, make_optimizer
+from epo_jax.algorithms.common import fault
 from epo_jax.algorithms.es.plan import Plan
 from epo_jax.algorithms.es.scoring import Outcome, play_members
+from epo_jax.algorithms.optimizers import make_optimizer
 from epo_jax.algorithms.starting import actor_only, first_policy
 from epo_jax.algorithms.trainer import Metrics, Record, State
 from epo_jax.naming import stored

@@ -1,0 +1,47 @@
+"""The optimiser of one group of weights."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike
+
+_MANY_WEIGHTS = 2**16
+
+
+def make_optimizer(
+    chosen: Any, rate: ArrayLike, decay: ArrayLike, max_norm: ArrayLike | None = None
+) -> optax.GradientTransformation:
+    """AdamW or the one that the user has `chosen`, after clipping the gradient's norm."""
+    clip = optax.identity() if max_norm is None else optax.clip_by_global_norm(max_norm)
+    if chosen is None:
+        return _on_one_vector(optax.chain(clip, optax.adamw(rate, weight_decay=decay)))
+    return optax.chain(clip, chosen(rate) if callable(chosen) else chosen)
+
+
+def _on_one_vector(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """As `optax.flatten`: a few kernels to compile and launch, and not a few for every layer."""
+
+    def init(weights: Any) -> Any:
+        return inner.init(ravel_pytree(weights)[0])
+
+    def update(gradients: Any, state: Any, weights: Any) -> tuple[Any, Any]:
+        vector, unravel = ravel_pytree(weights)
+        change, state = inner.update(_ravel_like(vector, gradients), state, vector)
+        return unravel(change), state
+
+    return optax.GradientTransformation(init, update)
+
+
+def _ravel_like(vector: Array, gradients: Any) -> Array:
+    if len(vector) < _MANY_WEIGHTS:
+        return ravel_pytree(gradients)[0]
+    # A CPU would fuse the kernels' transpositions into one concatenation, which is far slower.
+    flat, start = jnp.empty_like(vector), 0
+    for x in jax.tree.leaves(gradients):
+        flat = jax.lax.dynamic_update_slice(flat, x.ravel().astype(flat.dtype), (start,))
+        start += x.size
+    return flat
