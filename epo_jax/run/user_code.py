@@ -53,7 +53,8 @@ def _calls(trainer: Trainer) -> Calls:
     """Each of the user's functions, bound to inputs that are always the same."""
     calls, config = trainer.user_calls(), trainer.config
     if config.optimizer is not None:
-        state = jax.eval_shape(trainer.replace(devices=1, code=()).init, np.zeros(2, np.uint32))
+        one_device = trainer.replace(devices=1, code=())  # as an argument, so its trace is kept
+        state = jax.eval_shape(type(trainer).init, one_device, np.zeros(2, np.uint32))
         calls["optimizer"] = lambda: _optimizer_steps(config, state.policy.params["actor"])
     return calls
 
