@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -5,6 +6,7 @@ import jax
 # Tests run on CPU devices, unless JAX_PLATFORMS names others, as in JAX_PLATFORMS=cuda,cpu.
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS") or "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(100_000, 20, 100)  # tracing makes millions of objects, and few of them cycles
 
 
 def pytest_terminal_summary(terminalreporter):

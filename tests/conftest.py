@@ -1,3 +1,4 @@
+import itertools
 import os
 import signal
 
@@ -10,6 +11,30 @@ flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=1"]
 if jax.__version_info__ < (0, 11):
     flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(flags)
+
+_MODULES = itertools.count(1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_programs():
+    """Each holds memory mappings, of which Linux allows a process 65,530."""
+    if next(_MODULES) % 20 == 0:
+        jax.clear_caches()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def unoptimized():
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True)
+def optimization(request, monkeypatch):
+    """Most tests compile quicker still. Those marked `optimized` would run too long for that."""
+    quick = request.node.get_closest_marker("optimized") is None
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(quick))  # for their subprocesses
+    jax.config.update("jax_disable_most_optimizations", quick)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -32,6 +32,7 @@ def calm_return(policy):
 
 
 @pytest.mark.parametrize("glitch", GLITCHES, ids=str)
+@pytest.mark.optimized
 def test_the_defaults_learn_through_glitches(glitch):
     result = train(Config(env=CARTPOLE, env_params=glitch, total_steps=400_000))
     assert min(calm_return(result.policy), calm_return(result.best_policy)) >= 475
@@ -109,6 +110,7 @@ def test_a_large_reward_counts_if_it_recurs(params, best):
     assert choice(train(odds(**params))) == best
 
 
+@pytest.mark.optimized
 def test_a_treasure_is_learnt_from_its_first_sighting():
     sea = Config(env="DeepSea-bsuite", actor=SMALL, critic=SMALL, total_steps=1e5)
     assert sum(epo_jax.evaluate(train(sea, seed).policy, KEY).mean() > 0.9 for seed in range(6)) > 3

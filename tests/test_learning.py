@@ -11,6 +11,7 @@ CARTPOLE = Rescaled("CartPole-v1")
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1.0, 0.0), (1e3, 0.0), (1e-3, 0.0), (1.0, 1e3)])
+@pytest.mark.optimized
 def test_the_defaults_solve_cartpole_at_any_scale(scale, shift):
     params = {"reward_scale": scale, "observation_shift": shift}
     result = train(Config(env=CARTPOLE, env_params=params, total_steps=120_000))

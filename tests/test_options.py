@@ -31,6 +31,7 @@ def states_of(config, generations):
     return states, rows
 
 
+@pytest.mark.optimized
 def test_diversity_makes_skills_that_can_be_told_apart():
     config = dataclasses.replace(SKILLS, total_steps=100_000)
     unrewarded = dataclasses.replace(
@@ -89,6 +90,7 @@ def test_sampled_latents_are_fresh_each_episode_and_users_can_bring_their_own():
     assert values[1] == pytest.approx(float(policy.value(np.ones(1), gene=own[1])))
 
 
+@pytest.mark.optimized
 def test_shrinking_waits_a_period_and_takes_the_averaged_critic_along():
     config = tiny(shrink_and_perturb=ShrinkAndPerturb(every=3), critic_ema=0.9, learning_rate=0)
     states, _ = states_of(config, 4)

@@ -21,6 +21,7 @@ from epo_jax.store.tables import read_csv
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.optimized
 def test_a_killed_run_ends_as_if_left_alone(tmp_path):
     assert kills.survives(tmp_path, kills=2, steps=500_000)
 

@@ -35,6 +35,7 @@ def test_it_learns_resumes_and_shares_the_tools(tmp_path):
         whole.policy.value(np.zeros(4))
 
 
+@pytest.mark.optimized
 def test_devices_and_slices_change_nothing_and_no_weights_travel():
     config = dataclasses.replace(SMALL, variant="nsra", archive_size=5, optimizer=optax.sgd)
     one, spread = train(config), train(dataclasses.replace(config, slice_size=4), devices=4)
@@ -68,6 +69,7 @@ def test_taking_turns_changes_no_outcome():
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-3, 1e-3), together, in_turns)
 
 
+@pytest.mark.optimized
 def test_novelty_leaves_the_trap_that_reward_stays_in():
     trapped, free = (train(dataclasses.replace(maze.CONFIG, variant=v)) for v in ("es", "nsr"))
     assert trapped.metrics["best_return"][-1] == pytest.approx(-0.6, abs=0.02)

@@ -23,6 +23,7 @@ KEY = jax.random.key(0)
 @pytest.mark.parametrize(
     ("example", "least"), [(corridor, 0.9), (residual_torso, 475), (novelty_bonus, 0.9)]
 )
+@pytest.mark.optimized
 def test_an_example_is_short_uses_public_names_and_learns(example, least, capsys, monkeypatch):
     source = inspect.getsource(example)
     nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)]
