@@ -21,6 +21,7 @@ from epo_jax.networks import Network
 from epo_jax.ops.genetics import Evolution, Firefly, PowerLaw
 from epo_jax.population.master import Master
 from epo_jax.population.pool import GeneLearning
+from epo_jax.population.traits import Traits
 from epo_jax.presets import preset
 from epo_jax.run.building import build
 from epo_jax.run.evaluate import evaluate
@@ -56,6 +57,7 @@ __all__ = [
     "Result",
     "ShrinkAndPerturb",
     "TimeStep",
+    "Traits",
     "build",
     "evaluate",
     "export",

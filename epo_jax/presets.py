@@ -81,7 +81,7 @@ def preset(env: Any, recipe: Recipe = "default") -> Config:
     tuned = TUNED.get(env, {}) if isinstance(env, str) else {}
     recipes = {
         "default": tuned,
-        "ppo": tuned | {"num_genes": 1, "master": None, "unit_genes": False},
+        "ppo": tuned | {"num_genes": 1, "master": None, "traits": None, "unit_genes": False},
     }
     length = {"total_steps": tuned.get("total_steps", Config.total_steps)}
     recipes |= {name: settings | length for name, settings in _PUBLISHED.items()}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import epo_jax
-from epo_jax import Config, ConfigError, Evolution, Network
+from epo_jax import Config, ConfigError, Evolution, Network, Traits
 from epo_jax.algorithms import EPO
 from tests.probes import Aim
 
@@ -52,6 +52,10 @@ from tests.probes import Aim
         ({"gene_initializer": lambda key, shape: key}, "gene_initializer must return"),
         ({"master": epo_jax.Master(followers=8)}, "followers=7 would work"),
         ({"master": epo_jax.Master(), "num_genes": 1}, "needs a pool"),
+        ({"traits": Traits(), "num_genes": 1}, "needs a pool"),
+        ({"traits": Traits(), "unit_genes": True}, "unit_genes does not apply.*traits=None"),
+        ({"traits": Traits(), "evolution": Evolution(spread=0)}, "evolution.spread does not"),
+        ({"muon": True, "optimizer": print}, "muon=False"),
         ({"diversity": epo_jax.Diversity(), "num_genes": 1}, "no genes"),
         ({"actor": Network(width=10**6)}, "Smaller networks"),
         ({"rollout_length": 10**9}, "shorter rollout"),

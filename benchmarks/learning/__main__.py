@@ -21,8 +21,6 @@ from benchmarks.learning.suites import SUITES
 from benchmarks.rescaled import Rescaled
 from epo_jax.store.stored_config import to_json
 
-FIRST_SEED = 200
-
 
 def run(config, seed: int, tested_on) -> dict:
     began = time.perf_counter()
@@ -48,13 +46,13 @@ def run(config, seed: int, tested_on) -> dict:
 
 def work(folder: Path, config, row, wait: bool) -> list[dict]:
     """All seeds of one config. One process takes them all, so that it compiles once."""
-    name = json.dumps([to_json(config), to_json(row.tested_on)])
+    name = json.dumps([to_json(config), to_json(row.tested_on), row.first_seed])
     name += getattr(config.env, "name", "")  # JSON has only an instance's class
     file = folder / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.json"
     with filelock.FileLock(file.with_suffix(".lock"), timeout=-1 if wait else 0):
         runs = json.loads(file.read_text()) if file.exists() else []
         for seed in range(len(runs), row.seeds):
-            runs.append(run(config, FIRST_SEED + seed, row.tested_on))
+            runs.append(run(config, row.first_seed + seed, row.tested_on))
             file.with_suffix(".part").write_text(json.dumps(runs))
             file.with_suffix(".part").replace(file)
     return runs[: row.seeds]

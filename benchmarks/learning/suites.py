@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from benchmarks.rescaled import Rescaled
 from epo_jax import Augment, Config, Curiosity, ESConfig, Evolution, Master, Network, preset
 from epo_jax.presets import TUNED
+from examples import explorers as exploring
 from examples import lunar_lander, playground
 from tests.probes import Canvas
 
@@ -18,6 +19,7 @@ class Row(NamedTuple):
     seeds: int = 5
     target: float | None = None
     tested_on: Any = None  # another environment to evaluate in
+    first_seed: int = 200
 
 
 def both(**shape) -> dict[str, Network]:
@@ -91,6 +93,26 @@ def presets() -> dict[str, Row]:
             5 if "MinAtar" in env and "Breakout" not in env else 10,
         )
         for env in TUNED
+    }
+
+
+def explorers() -> dict[str, Row]:
+    """One setting for all tasks, at 1M steps."""
+    names = [*TARGETS, "MountainCar-v0", "MountainCarContinuous-v0"]
+    names += ["Reacher-misc", "Swimmer-misc", "PointRobot-misc"]
+    tasks: dict[str, Any] = {name: {"env": name} for name in names}
+    tasks["DeepSea-bsuite, size 20"] = {"env": "DeepSea-bsuite", "env_kwargs": {"size": 20}}
+
+    def columns(config: Config) -> dict[str, Config]:
+        return {
+            "one gene": change(config, num_genes=1, traits=None, master=None),
+            "explorers": config,
+            "explorers, evolution=None": change(config, evolution=None),
+        }
+
+    return {
+        name: Row(columns(change(exploring.CONFIG, **task)), seeds=10, first_seed=300)
+        for name, task in tasks.items()
     }
 
 
@@ -202,7 +224,7 @@ def other_libraries() -> dict[str, Row]:
 SUITES: dict[str, Callable[[], dict[str, Row]]] = {
     suite.__name__: suite
     for suite in (
-        defaults, glitches, strategy_glitches, rare_rewards, presets, ablation, scale, strategies,
-        memory, curiosity, encoders, augmentation, other_libraries,
+        defaults, glitches, strategy_glitches, rare_rewards, presets, explorers, ablation, scale,
+        strategies, memory, curiosity, encoders, augmentation, other_libraries,
     )
 }  # fmt: skip

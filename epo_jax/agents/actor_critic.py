@@ -1,5 +1,6 @@
 """The agent of PPO and of evolution strategies: an actor, and perhaps a critic."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import flax.linen as nn
@@ -16,10 +17,11 @@ from epo_jax.fingerprints import content
 from epo_jax.naming import static, stored
 from epo_jax.networks import Actor, Critic
 from epo_jax.networks.encoders import Encoder
-from epo_jax.networks.heads import NetworkOutput, bound_deviation
+from epo_jax.networks.heads import FIRST_LOG_DEVIATION, NetworkOutput, bound_deviation
 from epo_jax.networks.layers import new_params
 from epo_jax.networks.recurrent import RecurrentInput, state_size
 from epo_jax.networks.user_modules import UserEncoder
+from epo_jax.ops.lineage import Lineage
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.values import ValueRange
 
@@ -117,6 +119,13 @@ class ActorCritic(struct.PyTreeNode):
     def constrain(self, params: ParamGroups) -> ParamGroups:
         return params | {"actor": bound_deviation(params["actor"])}
 
+    def inherit(self, params: ParamGroups, lineage: Lineage) -> ParamGroups:
+        return self._with_own_noise(params, lineage.inherit)
+
+    def widen(self, params: ParamGroups, genes: Any) -> ParamGroups:
+        floor = jnp.where(genes[:, None], FIRST_LOG_DEVIATION, -jnp.inf)
+        return self._with_own_noise(params, lambda noise: jnp.maximum(noise, floor))
+
     def for_acting(self) -> Self:
         return self.replace(running=("actor",))
 
@@ -133,14 +142,14 @@ class ActorCritic(struct.PyTreeNode):
 
         return jax.eval_shape(hidden).shape[-1]
 
-    def normalize(self, observation: Array) -> Array:
+    def normalize(self, observation: Array, limit: float | None = None) -> Array:
         observation = observation.astype(jnp.float32)
         if self.scales_pictures:
             return observation / self.observations.parts[0].scale
         if self.observation_moments is None:
             return observation
-        limit = self.observation_clip
-        return jnp.clip(self.observation_moments.normalize(observation), -limit, limit)
+        bound = self.observation_clip if limit is None else limit
+        return jnp.clip(self.observation_moments.normalize(observation), -bound, bound)
 
     @property
     def scales_pictures(self) -> bool:
@@ -213,15 +222,21 @@ class ActorCritic(struct.PyTreeNode):
             if role == "actor":
                 # Temperature 0 acts greedily, and has no density: its actions are scored at 1.
                 arguments.append(jnp.where(self.temperature > 0, self.temperature, 1.0))
-                weights = self._by_column(weights, genome)
+                weights = self._by_column(params, genome)["actor"]
             outputs[role] = self.networks[role].apply({"params": weights}, *arguments, method="run")
         return outputs
 
-    def _by_column(self, actor: dict[str, Any], genome: Genome) -> dict[str, Any]:
-        """The actor's weights, with those that each gene has of its own in the genome's order."""
-        if genome.places is None or not self.actor.own_noise:
-            return actor
-        return actor | {"log_deviation": jnp.asarray(actor["log_deviation"])[genome.places]}
+    def _by_column(self, params: ParamGroups, genome: Genome) -> ParamGroups:
+        """With the weights that each gene has of its own in the genome's order."""
+        if genome.places is None:
+            return params
+        return self._with_own_noise(params, lambda noise: noise[genome.places])
+
+    def _with_own_noise(self, params: ParamGroups, change: Callable[[Array], Array]) -> ParamGroups:
+        if not self.actor.own_noise:
+            return params
+        noise = change(jnp.asarray(params["actor"]["log_deviation"]))
+        return params | {"actor": params["actor"] | {"log_deviation": noise}}
 
 
 def _previous(memory: Memory) -> Array | None:

@@ -17,6 +17,7 @@ class Genome(struct.PyTreeNode):
     genes: Array | None = stored("genes", default=None)  # [columns, gene size]. None: plain PPO
     # Each column's place in the pool, by which an agent finds a gene's own weights. None: in order.
     places: Array | None = stored("places", default=None)
+    traits: dict[str, Array] | None = stored("traits", default=None)  # each [columns]
 
     @property
     def size(self) -> int:
@@ -30,7 +31,8 @@ class Genome(struct.PyTreeNode):
         """These of the pool's genes, which may repeat."""
         if self.genes is None:
             return self
-        return self.replace(genes=jnp.asarray(self.genes)[places], places=places)
+        genes, traits = jax.tree.map(lambda x: jnp.asarray(x)[places], (self.genes, self.traits))
+        return self.replace(genes=genes, places=places, traits=traits)
 
     def new_latent(self, key: Array) -> tuple[Array, Array | None]:
         """What a new episode draws for itself, after the key that is left for its reset."""

@@ -7,6 +7,7 @@ from jax import Array
 
 from epo_jax.agents.genome import Genome
 from epo_jax.agents.trajectory import Trajectory
+from epo_jax.ops.lineage import Lineage
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.values import ValueRange
 
@@ -86,6 +87,12 @@ class Agent(Protocol):
     def constrain(self, params: ParamGroups) -> ParamGroups:
         """Weights after a gradient step, brought back within any bounds."""
 
+    def inherit(self, params: ParamGroups, lineage: Lineage) -> ParamGroups:
+        """With any weights that each gene has of its own passed on to the new genes."""
+
+    def widen(self, params: ParamGroups, genes: Any) -> ParamGroups:
+        """With any noise of the marked `genes` at least as wide as it started."""
+
     def for_acting(self) -> Self:
         """The agent without the work that only values need."""
 
@@ -94,8 +101,8 @@ class Agent(Protocol):
 
     def hidden_size(self, params: ParamGroups, genome: Genome) -> int: ...
 
-    def normalize(self, observation: Array) -> Array:
-        """As a network without an encoder reads it."""
+    def normalize(self, observation: Array, limit: float | None = None) -> Array:
+        """As a network without an encoder reads it, or clipped at another `limit`."""
 
     @property
     def encoder(self) -> nn.Module | None:

@@ -23,6 +23,7 @@ class Trajectory(struct.PyTreeNode):
     lost: Any  # as `cause_of_loss` gives it
     latent: Array | None = None  # the episode's own gene, where those are sampled
     extras: Any = None  # what the agent needs to replay the step
+    cut: Array | None = None  # truncated only to stagger the episodes. None: nowhere
 
     @property
     def ended(self) -> Array:
@@ -31,7 +32,11 @@ class Trajectory(struct.PyTreeNode):
     @property
     def finished(self) -> Array:
         """Where an episode ends with a return that counts."""
-        return self.ended & (self.lost == 0)
+        return self.ended_itself & (self.lost == 0)
+
+    @property
+    def ended_itself(self) -> Array:
+        return self.ended if self.cut is None else self.ended & ~self.cut
 
 
 def cause_of_loss(finite_observation: Array, episode_return: Array) -> Array:

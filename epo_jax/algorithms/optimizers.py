@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 _MANY_WEIGHTS = 2**16
+_NOT_HIDDEN = ("head", "log_deviation", "gene_offset", "gene_mapping", "film")
 
 
 def make_optimizer(
@@ -20,6 +21,24 @@ def make_optimizer(
     if chosen is None:
         return _on_one_vector(optax.chain(clip, optax.adamw(rate, weight_decay=decay)))
     return optax.chain(clip, chosen(rate) if callable(chosen) else chosen)
+
+
+def muon(rate: ArrayLike, decay: ArrayLike) -> optax.GradientTransformation:
+    """Muon for hidden layers' matrices, sized as in arXiv 2502.16982, and AdamW for the rest."""
+
+    def axes(path: Any, x: Array) -> Any:
+        if x.ndim < 2 or any(getattr(step, "key", None) in _NOT_HIDDEN for step in path):
+            return None
+        return optax.contrib.MuonDimensionNumbers(tuple(range(x.ndim - 1)), x.ndim - 1)
+
+    return optax.contrib.muon(
+        rate,
+        beta=0.9,
+        weight_decay=decay,
+        adam_weight_decay=decay,
+        consistent_rms=0.2,
+        muon_weight_dimension_numbers=lambda weights: jax.tree.map_with_path(axes, weights),
+    )
 
 
 def _on_one_vector(inner: optax.GradientTransformation) -> optax.GradientTransformation:

@@ -168,7 +168,8 @@ def _adopt(policy: Policy, start: Policy) -> Policy:
             noise = jnp.broadcast_to(noise, policy.params["actor"]["log_deviation"].shape)
             params["actor"] = params["actor"] | {"log_deviation": noise}
         agent = agent.replace(observation_moments=start.observation_moments)
-        policy = policy.replace(genome=start.genome, fittest=start.fittest)
+        genome = start.genome.replace(traits=policy.genome.traits)
+        policy = policy.replace(genome=genome, fittest=start.fittest)
     if "critic" in params and not agent.value_range.fixed:
         agent = agent.replace(value_range=start.value_range.replace(fixed=False))
     change = changed_shape(params, {name: policy.params[name] for name in params})

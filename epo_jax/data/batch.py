@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from epo_jax.agents.protocol import Memory
 from epo_jax.agents.trajectory import Trajectory
@@ -26,6 +27,7 @@ class Batch(struct.PyTreeNode):
     aux: Any = None  # what add-ons keep for their losses
     importance: Array | None = None  # each step's weight in the policy loss. None: 1
     trace: Array | None = None  # each step's λ. None: `gae_lambda`
+    novelty: Array | None = None  # the advantage that curious genes follow, normalised
     value: Any = None
     advantage: Any = None  # in reward units
     scaled_advantage: Any = None  # as the policy loss takes it
@@ -42,6 +44,13 @@ class Batch(struct.PyTreeNode):
     @property
     def first_memory(self) -> Memory:
         return {name: x[0] for name, x in self.memory.items()}
+
+    def with_curiosity(self, share: ArrayLike) -> "Batch":
+        """With this share of each column's advantage taken from `novelty`."""
+        if self.novelty is None:
+            return self
+        mixed = (1 - share) * self.scaled_advantage + share * self.novelty
+        return self.replace(scaled_advantage=mixed)
 
     def first_columns(self, tree: Tree, count: int) -> Tree:
         """Of arrays that start with this batch's axes."""

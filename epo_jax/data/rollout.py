@@ -1,11 +1,13 @@
 """Playing for a fixed number of steps on the device, with a reset wherever an episode ends."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from epo_jax.agents.genome import Genome
 from epo_jax.agents.protocol import Agent, Memory, ParamGroups
@@ -36,6 +38,7 @@ class RolloutState(struct.PyTreeNode):
     episode_return: Array = stored("episode_return")  # so far
     time: Array = stored("time")  # steps so far in this episode
     memory: Memory = stored("memory")
+    deadline: Array | None = stored("deadline")  # the step that cuts this episode, or 0 for none
 
 
 def start_keys(key: Array, shape: tuple[int, ...], same_starts: bool) -> Array:
@@ -45,12 +48,25 @@ def start_keys(key: Array, shape: tuple[int, ...], same_starts: bool) -> Array:
     return jnp.broadcast_to(keys.reshape(envs, -1, keys.shape[-1]), (envs, genes, keys.shape[-1]))
 
 
-def start_rollout(env: Task, agent: Agent, genome: Genome, start_key: Array) -> RolloutState:
-    """Environments at the start of their first episode."""
-    keys = merge_axes(start_key)
-    zeros = jnp.zeros(len(keys), jnp.int32)
-    start = _reset(env, genome, keys, zeros, zeros == 0)
-    return split_axis(_begun(agent, start, keys, zeros), start_key.shape[:2])
+def start_rollout(
+    env: Task, agent: Agent, genome: Genome, start_key: Array, deadline: Array | None = None
+) -> RolloutState:
+    """Environments at the start of their first episode, each to be cut at any `deadline`."""
+    keys, deadline = merge_axes((start_key, deadline))
+    # No round of fitness counts an episode with the number −1.
+    episodes = jnp.full(len(keys), 0 if deadline is None else -1, jnp.int32)
+    start = _reset(env, genome, keys, episodes, jnp.ones(len(keys), bool))
+    return split_axis(_begun(agent, start, keys, episodes, deadline), start_key.shape[:2])
+
+
+def staggered_deadlines(key: Array, shape: tuple[int, int], time_limit: ArrayLike) -> Array:
+    """Steps that lie evenly over the time limit, so that a batch sees all stages of an episode.
+
+    Otherwise episodes of one length stay in step for the whole run (arXiv 2511.21011).
+    """
+    count = math.prod(shape)
+    shares = (jnp.arange(count) + jax.random.uniform(key, dtype=jnp.float32)) / count
+    return jnp.ceil(shares * time_limit).astype(jnp.int32).reshape(shape)
 
 
 def collect(
@@ -75,6 +91,10 @@ def collect(
         env_state, outcome = jax.vmap(env.step)(env_keys, state.env_state, action)
         episode_return = state.episode_return + outcome.reward
         sound = finite_rows(outcome.observation) & jnp.isfinite(episode_return)
+        truncated, cut = outcome.truncated | ~sound, None
+        if state.deadline is not None:
+            cut = (state.time + 1 == state.deadline) & ~truncated & ~outcome.terminated
+            truncated |= cut
         row = Trajectory(
             observation=state.observation,
             action=action,
@@ -82,13 +102,14 @@ def collect(
             reward=outcome.reward,
             next_observation=outcome.observation,
             terminated=outcome.terminated,
-            truncated=outcome.truncated | ~sound,
+            truncated=truncated,
             episode=state.episode,
             episode_return=episode_return,
             time=state.time,
             lost=None,
             latent=state.latent,
             extras=extras,
+            cut=cut,
         )
         going = state.replace(
             env_state=env_state,
@@ -98,7 +119,8 @@ def collect(
             memory=agent.with_reward(memory, outcome.reward),
         )
         cached_reset, used = _refill(env, genome, state, cached_reset, used, row.ended)
-        fresh = _begun(agent, cached_reset, state.start_key, state.episode + 1)
+        no_deadline = jax.tree.map(jnp.zeros_like, state.deadline)
+        fresh = _begun(agent, cached_reset, state.start_key, state.episode + 1, no_deadline)
         return (where(row.ended, fresh, going), cached_reset, used | row.ended), row
 
     action_key, env_key = jax.random.split(key)
@@ -114,7 +136,9 @@ def collect(
     return split_axis(state, shape), trajectory
 
 
-def _begun(agent: Agent, start: Start, start_key: Array, episode: Array) -> RolloutState:
+def _begun(
+    agent: Agent, start: Start, start_key: Array, episode: Array, deadline: Array | None
+) -> RolloutState:
     no_reward = jnp.zeros(episode.shape, jnp.float32)
     return RolloutState(
         **start._asdict(),
@@ -122,6 +146,7 @@ def _begun(agent: Agent, start: Start, start_key: Array, episode: Array) -> Roll
         episode=episode,
         time=jnp.zeros_like(episode),
         memory=agent.with_reward(agent.initial_memory(episode.shape), no_reward),
+        deadline=deadline,
     )
 
 

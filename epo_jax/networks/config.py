@@ -23,6 +23,8 @@ class Network(Settings):
     """Residual blocks, or hidden layers. A list of widths sets it by its length."""
     activation: Literal["silu", "tanh", "relu", "elu", "gelu"] | None = None
     """The torso's nonlinearity. None is SiLU for "lime" and tanh for "mlp"."""
+    layer_norm: bool = False
+    """Whether each layer of an "mlp" is scaled to a mean square of 1 before its activation."""
     conditioning: Literal["film", "add", "concat"] | None = None
     """A gene scales and shifts every layer, adds to the first, or joins the input.
 
@@ -45,6 +47,8 @@ class Network(Settings):
         super().__post_init__()
         if isinstance(self.torso, nn.Module):
             self._check_user_torso()
+        if self.layer_norm and self.torso == "lime":
+            raise ConfigError("torso='lime' has norms of its own. layer_norm=False would work.")
         if isinstance(self.width, tuple):
             self._check_widths(self.width)
 
@@ -70,6 +74,7 @@ class Network(Settings):
             "width": isinstance(self.width, tuple) or (self.width != 64 and not self.memory),
             "depth": self.depth != Network.depth,
             "activation": self.activation is not None,
+            "layer_norm": self.layer_norm,
             "conditioning": self.conditioning not in (None, "concat"),
         }
         for name in filter(ignored.get, ignored):

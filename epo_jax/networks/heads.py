@@ -30,6 +30,7 @@ _DISTRIBUTIONS: dict[str, Any] = {
 
 # Without a reward the entropy bonus would widen a Gaussian for ever. Actions span 2.
 _LOG_DEVIATIONS = math.log(1e-4), math.log(2.0)
+FIRST_LOG_DEVIATION = -0.5
 
 
 class NetworkOutput(NamedTuple):
@@ -83,7 +84,7 @@ class Actor(nn.Module):
             exists = np.arange(shape[1]) < np.array(self.actions)[:, None]
             outputs = jnp.where(exists, outputs, -1e30)
         if self.head == "gaussian":
-            start = nn.initializers.constant(-0.5, jnp.float32)
+            start = nn.initializers.constant(FIRST_LOG_DEVIATION, jnp.float32)
             each = outputs.shape[-2:] if self.own_noise else shape
             log_deviation = self.param("log_deviation", start, each)
             outputs = jnp.stack(jnp.broadcast_arrays(outputs, log_deviation), axis=-1)

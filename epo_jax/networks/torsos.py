@@ -4,6 +4,7 @@ import functools
 import math
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -51,7 +52,10 @@ def _mlp(network: Network, x: Array, genes: list[Expression | None]) -> Array:
     activation = ACTIVATIONS[network.activation or "tanh"]
     for layer, (width, expression) in enumerate(zip(network.widths, genes, strict=True)):
         dense = Dense(width, math.sqrt(3), dtype=network.dtype, name=f"layer_{layer}")
-        x = activation(dense(x, expression))
+        x = dense(x, expression)
+        if network.layer_norm:
+            x = x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + 1e-5)
+        x = activation(x)
     return x
 
 

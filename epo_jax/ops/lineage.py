@@ -19,8 +19,13 @@ class Lineage(NamedTuple):
 
     @classmethod
     def unchanged(cls, genes: int) -> "Lineage":
-        parents = jnp.tile(jnp.arange(genes)[:, None], 2)
-        return cls(parents, jnp.zeros(genes, jnp.float32), jnp.zeros(genes, bool), jnp.array(False))
+        return cls.of(jnp.arange(genes))
+
+    @classmethod
+    def of(cls, parent: Array) -> "Lineage":
+        """With one parent for each slot, which is the slot itself for a survivor."""
+        replaced, no_mix = parent != jnp.arange(len(parent)), jnp.zeros(len(parent), jnp.float32)
+        return cls(jnp.stack([parent, parent], axis=1), no_mix, replaced, replaced.any())
 
     def inherit(self, per_gene: Tree) -> Tree:
         """Arrays of shape [genes, ...], as the new genes get them.

@@ -45,6 +45,17 @@ class RunningMoments(struct.PyTreeNode):
         # First observations vary far less than later ones will.
         return cls(middle, jnp.maximum(variance, 1.0), jnp.zeros((), middle.dtype))
 
+    @classmethod
+    def of(
+        cls, x: Array, chosen: Array, axes: tuple[int, ...] | None, axis_name: str | None
+    ) -> "RunningMoments":
+        """Of the `chosen` numbers, over these leading `axes` or all, and over devices."""
+        sums = x.sum(axes, where=chosen), chosen.sum(axes, jnp.float32)
+        total, count = pooled_sum(sums, axis_name)
+        mean = total / jnp.maximum(count, 1)
+        squares = pooled_sum(jnp.square(x - mean).sum(axes, where=chosen), axis_name)
+        return cls(mean, squares / jnp.maximum(count, 1), count)
+
     def update(
         self, samples: Array, axis_name: str | None = None, reach: Array | None = None
     ) -> "RunningMoments":

@@ -33,15 +33,12 @@ class Finished(NamedTuple):
     mean_length: Array
 
     @classmethod
-    def of(cls, trajectory: Trajectory, genes: int, axis: str | None) -> "Finished":
-        """Those of the first `genes`."""
-        returns, ends = trajectory.episode_return[..., :genes], trajectory.finished[..., :genes]
-        lengths = trajectory.time[..., :genes].astype(jnp.float32) + 1
-        sums = returns.sum(where=ends), lengths.sum(where=ends), ends.sum()
-        total, steps, count = pooled_sum(sums, axis)
-        divisor = jnp.maximum(count, 1)
-        squares = pooled_sum(jnp.square(returns - total / divisor).sum(where=ends), axis)
-        return cls(RunningMoments(total / divisor, squares / divisor, count), steps / divisor)
+    def of(cls, trajectory: Trajectory, genes: Array, axis: str | None) -> "Finished":
+        """Those of the `genes` that are marked."""
+        ends, lengths = trajectory.finished & genes, trajectory.time.astype(jnp.float32) + 1
+        returns = RunningMoments.of(trajectory.episode_return, ends, None, axis)
+        steps = pooled_sum(lengths.sum(where=ends), axis)
+        return cls(returns, steps / jnp.maximum(returns.count, 1))
 
 
 class Scores(struct.PyTreeNode):
@@ -85,6 +82,7 @@ class Round(struct.PyTreeNode):
 class Scoring(NamedTuple):
     """The rules of the rounds."""
 
+    in_rounds: bool  # or there are none, and every gene has the run's return
     episodes: int  # for each environment
     same_starts: bool
     function: Callable[[Array], Array] | None  # the user's
@@ -98,8 +96,8 @@ class Scoring(NamedTuple):
         self, scores: Scores, tally: Round, rollout: RolloutState, steps: Trajectory, key: Array
     ) -> tuple[Scores, Round, RolloutState, Array]:
         """Take in the episodes that `steps` finish. Also returns whether a round has closed."""
-        if len(scores.fitness) == 1:  # there is nothing to compare
-            scores = scores.replace(fitness=scores.episode_return[None])
+        if not self.in_rounds:
+            scores = scores.replace(fitness=jnp.full_like(scores.fitness, scores.episode_return))
             return scores, tally, rollout, jnp.array(False)
 
         places = jnp.arange(self.episodes)

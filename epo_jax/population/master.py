@@ -42,15 +42,18 @@ class PoolWithMaster(Pool):
     master: Master
 
     @property
-    def reported(self) -> int:
-        return 1
+    def has_master(self) -> bool:
+        return True
 
     @property
     def own_noise(self) -> bool:
         return True
 
-    def first_fittest(self, inherited: Array) -> Array:
-        return jnp.full_like(inherited, _MASTER)
+    def start(self, policy: Policy, key: Array) -> tuple[Policy, None]:
+        return policy.replace(fittest=jnp.full_like(policy.fittest, _MASTER)), None
+
+    def reported(self, genome: Genome) -> Array:
+        return jnp.arange(self.size) == _MASTER
 
     def default_gene(self, fitness: Array) -> ArrayLike:
         return _MASTER
@@ -72,7 +75,7 @@ class PoolWithMaster(Pool):
     def by_column(self, genome: Genome) -> Genome:
         return genome.take(jnp.array([*range(self.size), *[_MASTER] * self.master.followers]))
 
-    def column_weights(self, entropy_weight: ArrayLike) -> ColumnWeights:
+    def column_weights(self, columns: Genome, entropy_weight: ArrayLike) -> ColumnWeights:
         is_copy = np.arange(self.size + self.master.followers) >= self.size
         grade = np.pad(np.linspace(0, 1, self.size, dtype=np.float32), (0, self.master.followers))
         entropy = ~is_copy * (entropy_weight + self.master.entropy_weight * grade)

@@ -16,8 +16,7 @@ from epo_jax.ops.linalg import unit
 from epo_jax.ops.lineage import Lineage
 from epo_jax.ops.randomness import noise
 from epo_jax.ops.trees import where
-from epo_jax.population.fitness import Scores
-from epo_jax.population.protocol import Population
+from epo_jax.population.protocol import Moment, Population
 from epo_jax.settings import NonNegative, Settings
 
 
@@ -45,6 +44,14 @@ class Pool(Population):
     def size(self) -> int:
         return self.shape[0]
 
+    @property
+    def in_rounds(self) -> bool:
+        return True
+
+    @property
+    def has_master(self) -> bool:
+        return False
+
     def first_genome(self, key: Array) -> Genome:
         if self.initializer is None:
             genes = noise(jax.random.normal, key, self.shape)
@@ -67,12 +74,13 @@ class Pool(Population):
         return genome.replace(genes=self._in_bounds(genome.genes))
 
     def evolve(
-        self, policy: Policy, scores: Scores, scored: Array, generation: Array, key: Array
-    ) -> tuple[Policy, Lineage]:
+        self, state: None, policy: Policy, moment: Moment, key: Array
+    ) -> tuple[None, Policy, Lineage]:
+        scores, scored = moment.scores, moment.scored
         genes, lineage = policy.genes, Lineage.unchanged(self.size)
         assert genes is not None
         if (evolution := self.evolution) is not None:
-            done, period = generation + 1, evolution.migrate_every
+            done, period = moment.generation + 1, evolution.migrate_every
             migration = done // period > (done - scores.age) // period
             bred, descent = select(key, genes, scores.fitness, evolution, migration)
             selected = scored & descent.selected & (scores.age >= evolution.every)
@@ -81,8 +89,16 @@ class Pool(Population):
             genes = where(renewed & (bred != genes).any(axis=1), self._in_bounds(bred), genes)
             lineage = Lineage(*where(renewed, descent[:-1], lineage[:-1]), selected=selected)
         fittest = jnp.where(scored, self.default_gene(scores.fitness), policy.fittest)
-        genome = policy.genome.replace(genes=genes)
-        return policy.replace(genome=genome, fittest=fittest.astype(jnp.int32)), lineage
+        policy = policy.replace(
+            genome=policy.genome.replace(genes=genes),
+            params=policy.agent.inherit(policy.params, lineage),
+            fittest=fittest.astype(jnp.int32),
+        )
+        return state, policy, lineage
+
+    def metrics(self, state: None, genome: Genome, lineage: Lineage) -> dict[str, Array]:
+        nearer = jnp.where(lineage.mix > 0.5, lineage.parents[:, 1], lineage.parents[:, 0])
+        return {"parent": nearer.astype(jnp.float32)}
 
     def replaceable(self) -> Array:
         """Which genes selection may change."""

@@ -1,7 +1,7 @@
 """What a generation asks of its population. The answers here are those of plain PPO."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -20,6 +20,16 @@ class ColumnWeights(NamedTuple):
 
     loss: ArrayLike
     entropy: ArrayLike
+    curiosity: ArrayLike = 0.0  # the share of `Batch.novelty` in the advantage
+
+
+class Moment(NamedTuple):
+    """Where the run stands at the end of a generation."""
+
+    generation: Array
+    progress: Array  # the share of the run that is done
+    scores: Scores
+    scored: Array  # whether a round has just closed
 
 
 class Population:
@@ -31,9 +41,9 @@ class Population:
         return 1
 
     @property
-    def reported(self) -> int:
-        """How many of the first genes have the returns that the run reports."""
-        return self.size
+    def in_rounds(self) -> bool:
+        """Whether fitness comes from rounds of episodes."""
+        return False
 
     @property
     def own_noise(self) -> bool:
@@ -43,9 +53,20 @@ class Population:
     def first_genome(self, key: Array) -> Genome:
         return Genome()
 
-    def first_fittest(self, inherited: Array) -> Array:
-        """The gene that acts by default, in a run that starts from a policy with this one."""
-        return inherited
+    def start(self, policy: Policy, key: Array) -> tuple[Policy, Any]:
+        """The first policy, which may come from another run, and any state of its own."""
+        return policy, None
+
+    def reported(self, genome: Genome) -> Array:
+        """Which genes have the returns that the run reports."""
+        return jnp.ones(self.size, bool)
+
+    def typical(self, genome: Genome, observations: Array) -> Array:
+        """A rollout's observations, as their statistics should take them in."""
+        return observations
+
+    def on_rollout(self, state: Any, policy: Policy, batch: Batch, key: Array) -> tuple[Any, Batch]:
+        return state, batch
 
     def relabel(self, policy: Policy, batch: Batch, gae_lambda: ArrayLike, key: Array) -> Batch:
         """The batch, with any further columns to learn from after the genes' own."""
@@ -55,7 +76,7 @@ class Population:
         """The genome with a gene for each column of that batch."""
         return genome
 
-    def column_weights(self, entropy_weight: ArrayLike) -> ColumnWeights:
+    def column_weights(self, columns: Genome, entropy_weight: ArrayLike) -> ColumnWeights:
         return ColumnWeights(1.0, entropy_weight)
 
     def trainable(self, genome: Genome) -> ParamGroups:
@@ -70,10 +91,14 @@ class Population:
         return genome
 
     def evolve(
-        self, policy: Policy, scores: Scores, scored: Array, generation: Array, key: Array
-    ) -> tuple[Policy, Lineage]:
-        """Select, if fitness has just been `scored`. All devices do so alike, from the same key."""
-        return policy, Lineage.unchanged(self.size)
+        self, state: Any, policy: Policy, moment: Moment, key: Array
+    ) -> tuple[Any, Policy, Lineage]:
+        """Select, if the moment has come. All devices do so alike, from the same key."""
+        return state, policy, Lineage.unchanged(self.size)
+
+    def metrics(self, state: Any, genome: Genome, lineage: Lineage) -> dict[str, Array]:
+        """Of each gene, after any selection."""
+        return {}
 
 
 @dataclasses.dataclass(frozen=True)

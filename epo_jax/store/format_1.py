@@ -47,7 +47,9 @@ def read(checkpoint: Path) -> tuple[Arrays, Arrays]:
     unknown = np.full(len(zeros), np.nan, np.float32)
     if "shared/archive" in state:
         return _for_es(state), metrics | {"lost_episodes": zeros, "capped_episodes": zeros}
-    added = {"lost_episodes": zeros, "value_low": unknown, "value_high": unknown}
+    added: Arrays = {"lost_episodes": zeros, "value_low": unknown, "value_high": unknown}
+    if metrics["fitness"].shape[1] > 1:
+        added["parent"] = np.full(metrics["fitness"].shape, np.nan, np.float32)
     return _for_epo(state, metrics["episode_return"]), metrics | added
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from epo_jax.store.folder import METRICS
 from epo_jax.store.tables import Table, read_csv
+from epo_jax.viz import evolution
 
 _PANELS = (
     "episode_return",
@@ -34,14 +35,18 @@ def plot(runs: Sequence[str | os.PathLike[str]], path: str | os.PathLike[str]) -
         raise ValueError("There is no run to plot.")
     known = dict.fromkeys(name for seeds in groups.values() for name in seeds[0])
     names = [name for name in _PANELS if name in known] + [n for n in known if n.endswith("_loss")]
-    pools = {label: seeds[0] for label, seeds in groups.items() if "fitness_1" in seeds[0]}
+    pools = {
+        f"{title}\n{label}": draw
+        for label, seeds in groups.items()
+        for title, draw in evolution.panels(seeds[0]).items()
+    }
 
     rows = -(-(len(names) + len(pools)) // 3)
     figure = Figure(figsize=(12, 3 * rows), layout="constrained")
     first, *others = (figure.add_subplot(rows, 3, 1 + i) for i in range(len(names) + len(pools)))
-    for axes, (label, table) in zip(others, pools.items(), strict=False):
-        _draw_fitness(axes, table)
-        axes.set_title(f"fitness by gene, with selections\n{label}", fontsize=10, parse_math=False)
+    for axes, (title, draw) in zip(others, pools.items(), strict=False):
+        draw(axes)
+        axes.set_title(title, fontsize=10, parse_math=False)
     for axes, name in zip([first, *others[len(pools) :]], names, strict=True):
         for index, seeds in enumerate(groups.values()):
             if name in seeds[0]:
@@ -72,11 +77,3 @@ def _draw_spread(axes: Any, seeds: list[Table], name: str, color: str) -> None:
         low, median, high = np.nanpercentile(values, [0, 50, 100], axis=0)
     axes.plot(steps, median, color=color, linewidth=1.2, marker="." if len(steps) < 3 else None)
     axes.fill_between(steps, low, high, color=color, alpha=0.2, linewidth=0)
-
-
-def _draw_fitness(axes: Any, table: Table) -> None:
-    for name, column in table.items():
-        if name.startswith("fitness_"):
-            axes.plot(table["steps"], column, linewidth=0.8)
-    selections = table["steps"][table["evolved"] > 0]
-    axes.vlines(selections, 0, 0.06, transform=axes.get_xaxis_transform(), color="black", lw=0.8)

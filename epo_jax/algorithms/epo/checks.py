@@ -1,10 +1,12 @@
 """Refusing settings and users' code that cannot work, before anything compiles."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from epo_jax.addons import Context
 from epo_jax.addons.group import AddOns
@@ -20,19 +22,21 @@ from epo_jax.data.batch import Batch
 from epo_jax.data.rollout import collect
 from epo_jax.fingerprints import fixed_numbers
 from epo_jax.networks.user_modules import Trial
+from epo_jax.ops.genetics import Evolution
 from epo_jax.ops.lineage import Lineage
-from epo_jax.settings import ConfigError, is_built_in
+from epo_jax.settings import ConfigError, is_built_in, is_tracer
 
+_NOT_WITH_TRAITS = ("diversity", "gene_learning", "unit_genes", "fitness", "fitness_episodes")
 _TRIGGER_TRIALS = 16
 _TRIAL_ENVS = 3
-_TRAITS = ("learning_rate", "weight_decay", "clipped", "restarts", "needs_sequences")
+_ATTRIBUTES = ("learning_rate", "weight_decay", "clipped", "restarts", "needs_sequences")
 
 
 def check_pool(config: Config) -> None:
     genes, evolution = config.pool_size, config.evolution
     islands = evolution.islands if evolution else 1
     if genes == 1:
-        names = ["master", "gene_learning", "gene_initializer", "unit_genes", "fitness"]
+        names = ["master", "traits", "gene_learning", "gene_initializer", "unit_genes", "fitness"]
         for name in filter(lambda name: getattr(config, name), names):
             raise ConfigError(
                 f"{name} needs a pool of genes, and this run has none. num_genes=8 with "
@@ -47,6 +51,22 @@ def check_pool(config: Config) -> None:
         raise ConfigError(
             f"master.followers={config.master.followers} must be fewer than num_genes={genes}. "
             f"followers={genes - 1} would work."
+        )
+    if config.traits:
+        _check_traits(config)
+
+
+def _check_traits(config: Config) -> None:
+    """Genes with traits are mostly alike, and are selected by rules of their own."""
+    unused = {name: getattr(config, name) != getattr(Config, name) for name in _NOT_WITH_TRAITS}
+    if config.evolution:
+        for field in dataclasses.fields(Evolution):
+            value = getattr(config.evolution, field.name)
+            if field.name not in ("every", "mutation") and not is_tracer(value):
+                unused[f"evolution.{field.name}"] = bool(np.any(value != field.default))
+    for name in filter(unused.get, unused):
+        raise ConfigError(
+            f"{name} does not apply to genes with traits. Leave it out, or use traits=None."
         )
 
 
@@ -140,7 +160,7 @@ def _addons(plan: Plan) -> Calls:
             states, batch = group.on_rollout(states, batch, key, context)
             whole = small.minibatches.take(jnp.arange(_TRIAL_ENVS), (batch, outputs))
             return (
-                [getattr(group.members[name], trait) for trait in _TRAITS],
+                [getattr(group.members[name], field) for field in _ATTRIBUTES],
                 batch.reward,
                 group.transform(whole[0], key, context).trajectory.observation,
                 group.losses(states, *whole, key, context),

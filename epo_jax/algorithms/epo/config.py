@@ -13,6 +13,7 @@ from epo_jax.networks import Network
 from epo_jax.ops.genetics import Evolution
 from epo_jax.population.master import Master
 from epo_jax.population.pool import GeneLearning
+from epo_jax.population.traits import Traits
 from epo_jax.settings import (
     AboveOne,
     ConfigError,
@@ -48,6 +49,8 @@ class Config(AgentSettings):
     """Passes over a generation's steps."""
     minibatches: Count | None = None
     """Gradient steps in each epoch. None is the largest number up to 8 that divides."""
+    stagger_episodes: bool = False
+    """Whether first episodes are cut at evenly spread steps, so that later ones are out of step."""
 
     # Population
     num_genes: Count = 8
@@ -58,6 +61,8 @@ class Config(AgentSettings):
     """The genetic algorithm. None keeps the genes as they were drawn."""
     master: Master | None = None
     """The paper's master agent."""
+    traits: Traits | None = None
+    """Heritable ways of exploring, which genes take up where returns are flat."""
     gene_learning: GeneLearning | None = None
     """Trainable genes."""
     gene_initializer: Callable[[Array, tuple[int, int]], Array] | None = None
@@ -73,7 +78,7 @@ class Config(AgentSettings):
     fitness_episodes: Count = 1
     """Episodes that every environment must finish before fitness is updated."""
     same_starts: bool = True
-    """Whether all genes start their episodes from the same states."""
+    """Whether all genes start their episodes from the same states. Not so with `traits`."""
 
     # Networks
     critic: Network = Network()
@@ -120,6 +125,8 @@ class Config(AgentSettings):
     # Optimiser
     learning_rate: NonNegative = 8e-4
     """AdamW's step size."""
+    muon: bool = False
+    """Whether hidden layers' matrices take Muon's orthogonal steps, of about AdamW's size."""
     critic_learning_rate: NonNegative | None = None
     """The critic's step size. None is `learning_rate`."""
     critic_weight_decay: NonNegative | None = None
@@ -161,6 +168,10 @@ class Config(AgentSettings):
             settable = self.optimizer is None or (callable(self.optimizer) and "rate" in name)
             if getattr(self, name) is not None and not settable:
                 raise ConfigError(f"{name} cannot reach your own optimizer. Use {name}=None.")
+        if self.muon and self.optimizer is not None:
+            raise ConfigError(
+                "muon=True and your own optimizer exclude each other. Use muon=False."
+            )
         if self.addons is not None:
             self._check_addons(self.addons)
             object.__setattr__(self, "addons", dict(self.addons) or None)

@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -29,6 +30,7 @@ from epo_jax.data.rollout import collect
 from epo_jax.ops.randomness import generation_key, split_keys
 from epo_jax.population.fitness import Finished
 from epo_jax.population.pool import gene_spread
+from epo_jax.population.protocol import Moment
 
 
 class EPO(Plan):
@@ -73,9 +75,11 @@ class EPO(Plan):
         )
         context = self.context(policy, generation)
         addons, batch = self.addons.on_rollout(addons, batch, addon_key, context)
+        novelty_key = jax.random.fold_in(addon_key, len(addons))
+        evolving, batch = population.on_rollout(shared.population, policy, batch, novelty_key)
 
         # Score.
-        finished = Finished.of(trajectory, population.reported, self.axis)
+        finished = Finished.of(trajectory, population.reported(policy.genome), self.axis)
         scores, tally = shared.scores.with_latest(finished), state.per_device.round
         scores, tally, rollout, scored = self.scoring.score(
             scores, tally, rollout, trajectory, start_key
@@ -94,7 +98,8 @@ class EPO(Plan):
         policy = screening.observe(self, policy, trajectory)
 
         # Evolve.
-        policy, lineage = population.evolve(policy, scores, scored, generation, evolve_key)
+        moment = Moment(generation, (generation + 1) / self.generations, scores, scored)
+        evolving, policy, lineage = population.evolve(evolving, policy, moment, evolve_key)
         context = self.context(policy, generation)
         policy, addons, learner = end_generation(self, context, addons, learner, lineage, end_key)
         before, learnt = Weights.of(state.policy, shared.learner), Weights.of(policy, learner)
@@ -112,7 +117,8 @@ class EPO(Plan):
             "lost_episodes": lost,
             "fault": fault(env_fault, numbers),
         }
+        metrics |= population.metrics(evolving, policy.genome, lineage)
         scores, (addons, per_env) = scores.after_selection(lineage.selected), split_addons(addons)
-        shared = Shared(learner, addons, scores, block, screen, loss_streak)
+        shared = Shared(learner, addons, scores, block, screen, loss_streak, evolving)
         per_device = PerDevice(rollout, tally, per_env)
         return State(state.key, generation + 1, policy, record, shared, per_device), metrics

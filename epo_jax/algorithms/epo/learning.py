@@ -16,7 +16,7 @@ from epo_jax.algorithms.epo.config import Config
 from epo_jax.algorithms.epo.losses import loss, scaled_advantages
 from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.algorithms.epo.schedules import ScheduleState
-from epo_jax.algorithms.optimizers import make_optimizer
+from epo_jax.algorithms.optimizers import make_optimizer, muon
 from epo_jax.algorithms.trainer import Metrics
 from epo_jax.data.batch import Batch
 from epo_jax.naming import stored
@@ -53,7 +53,8 @@ def optimizer(config: Config, group: str) -> optax.GradientTransformation:
     if group in ("critic", "critic_encoder"):
         rate = rate if config.critic_learning_rate is None else config.critic_learning_rate
         decay = decay if config.critic_weight_decay is None else config.critic_weight_decay
-    return make_optimizer(config.optimizer, rate, decay, max_norm)
+    chosen = muon(rate, decay) if config.muon else config.optimizer
+    return make_optimizer(chosen, rate, decay, max_norm)
 
 
 def trainable(plan: Plan, policy: Policy, addons: States) -> ParamGroups:

@@ -37,10 +37,10 @@ def loss(
     # Another gene's step, or a glitch, can lie so far in the tail that its ratio would overflow.
     log_ratio = jnp.minimum(outputs.distribution.log_prob(steps.action) - steps.log_prob, 20.0)
     entropy = outputs.distribution.entropy()
-    surrogate = policy_loss(plan.config, log_ratio, batch)
+    weights = population.column_weights(genome, plan.config.entropy_weight)
+    surrogate = policy_loss(plan.config, log_ratio, batch.with_curiosity(weights.curiosity))
     errors = value_loss(plan.config, policy.value_range, outputs.critic, batch)
 
-    weights = population.column_weights(plan.config.entropy_weight)
     terms = {
         "policy_loss": (weights.loss * surrogate).mean(),
         "value_loss": (weights.loss * errors).mean(),

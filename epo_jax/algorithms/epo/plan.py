@@ -19,6 +19,7 @@ from epo_jax.data.batch import Minibatches
 from epo_jax.naming import static
 from epo_jax.networks import Critic
 from epo_jax.ops.values import ValueRange
+from epo_jax.population.explorers import Explorers
 from epo_jax.population.fitness import Scoring
 from epo_jax.population.master import PoolWithMaster
 from epo_jax.population.pool import Pool
@@ -62,7 +63,7 @@ class Plan(Trainer, abc.ABC):
             return SampledLatents(config.gene_size)
         if config.num_genes == 1:
             return Population()
-        pool: dict[str, Any] = {
+        settings: dict[str, Any] = {
             "shape": (config.num_genes, config.gene_size),
             "evolution": config.evolution,
             "learning": config.gene_learning,
@@ -70,14 +71,20 @@ class Plan(Trainer, abc.ABC):
             "scale": config.gene_scale,
             "unit_genes": config.unit_genes,
         }
-        return PoolWithMaster(**pool, master=config.master) if config.master else Pool(**pool)
+        master = config.master
+        pool = PoolWithMaster(**settings, master=master) if master else Pool(**settings)
+        return Explorers(pool, config.traits, self.axis) if config.traits else pool
+
+    @property
+    def same_starts(self) -> bool:
+        """Shared starts serve only to compare genes in rounds."""
+        return self.config.same_starts and self.population.in_rounds
 
     @property
     def scoring(self) -> Scoring:
-        config, limit = self.config, self.env.time_limit
-        return Scoring(
-            config.fitness_episodes, config.same_starts, config.fitness, limit, self.axis
-        )
+        config = self.config
+        rules = config.fitness_episodes, self.same_starts, config.fitness, self.env.time_limit
+        return Scoring(self.population.in_rounds, *rules, self.axis)
 
     @property
     def minibatches(self) -> Minibatches:

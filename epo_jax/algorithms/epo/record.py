@@ -26,7 +26,8 @@ def challenge(
 ) -> tuple[Record, RunningMoments]:
     """Add the `returns` that `policy` has just had to the `block` that is being filled."""
     block = block.merge(returns.mean - block.mean, returns.variance, returns.count)
-    starts = block.count / (plan.population.reported if plan.config.same_starts else 1)
+    genes = plan.population.reported(policy.genome).sum()
+    starts = block.count / (genes if plan.same_starts else 1)
     full = starts >= _BLOCK
     margin = _ERRORS * jnp.sqrt(block.variance / jnp.maximum(starts, 1))
     stands = jnp.where(full, block.mean + margin < record.lower_bound, record.stands)

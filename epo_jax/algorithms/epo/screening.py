@@ -100,10 +100,10 @@ def settle(
 
 def observe(plan: Plan, policy: Policy, trajectory: Trajectory) -> Policy:
     """Update the observation statistics: after learning, which must see what acting saw."""
-    moments, seen = policy.observation_moments, trajectory.observation
+    moments = policy.observation_moments
     if moments is None:
         return policy
-    reach = None
+    seen, reach = plan.population.typical(policy.genome, trajectory.observation), None
     if seen.dtype != jnp.uint8:  # a byte cannot be far off
         distances, middle = jnp.abs(seen - moments.mean), len(seen) // 2
         halves = distances[: max(middle, 1)], distances[middle:]

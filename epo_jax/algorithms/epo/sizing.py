@@ -8,6 +8,7 @@ import numpy as np
 from epo_jax.algorithms.common import check_memory, weights_of
 from epo_jax.algorithms.epo.config import Config
 from epo_jax.algorithms.epo.plan import Plan
+from epo_jax.population import novelty
 from epo_jax.settings import ConfigError
 
 _USUAL_EPOCHS, _USUAL_BINS = 16, 256
@@ -99,6 +100,10 @@ def _bytes_by_setting(plan: Plan) -> dict[str, float]:
         "fitness_episodes": 8 * (config.fitness_episodes - 1) * steps,
         "epochs": 16 * max(config.epochs - _USUAL_EPOCHS, 0) * steps,
     }
+    if config.traits:
+        needs["traits"] = (
+            each * 3 * novelty.WIDTH * features + 4 * (features + novelty.WIDTH) * steps
+        )
     for name, addon in config.all_addons.items():
         weights, per_step = addon.footprint(features, actor_width)
         needs[name] = each * weights + 4 * per_step * steps

@@ -15,7 +15,7 @@ from epo_jax.algorithms.epo.record import empty_block
 from epo_jax.algorithms.epo.screening import Screen
 from epo_jax.algorithms.starting import first_policy
 from epo_jax.algorithms.trainer import Record, State
-from epo_jax.data.rollout import RolloutState, start_keys, start_rollout
+from epo_jax.data.rollout import RolloutState, staggered_deadlines, start_keys, start_rollout
 from epo_jax.naming import stored
 from epo_jax.ops.randomness import split_keys
 from epo_jax.ops.statistics import RunningMoments
@@ -29,6 +29,7 @@ class Shared(struct.PyTreeNode):
     block: RunningMoments = stored("block")  # of the returns that will next challenge the record
     screen: Screen = stored("screen")
     loss_streak: Array = stored("loss_streak")  # episodes lost to a NaN since one came through
+    population: Any = stored("population")
 
 
 class PerDevice(struct.PyTreeNode):
@@ -57,10 +58,13 @@ def first_state(plan: Plan, key: Array, start: Policy | None) -> EPOState:
     run_key, gene_key, weight_key, *addon_keys, env_key = keys
 
     agent, genome = plan.new_agent, population.first_genome(gene_key)
-    starts = start_keys(env_key, plan.shape, plan.config.same_starts)
-    rollout = start_rollout(plan.env, agent, genome, starts)
+    starts = start_keys(env_key, plan.shape, plan.same_starts)
+    deadlines, limit = None, plan.env.time_limit
+    if plan.config.stagger_episodes and limit is not None:
+        deadlines = staggered_deadlines(jax.random.fold_in(env_key, 2**31 - 1), plan.shape, limit)
+    rollout = start_rollout(plan.env, agent, genome, starts, deadlines)
     policy = first_policy(plan, agent, genome, weight_key, rollout.observation, start)
-    policy = policy.replace(fittest=population.first_fittest(policy.fittest))
+    policy, population_state = population.start(policy, jax.random.fold_in(gene_key, 2**31 - 1))
     addons = {
         name: plan.addons.init(name, key, plan.context(policy, zero))
         for name, key in zip(names, addon_keys, strict=True)
@@ -78,6 +82,7 @@ def first_state(plan: Plan, key: Array, start: Policy | None) -> EPOState:
             block=empty_block(),
             screen=Screen.start(policy, learner),
             loss_streak=jnp.zeros((), jnp.float32),
+            population=population_state,
         ),
         per_device=PerDevice(rollout, plan.scoring.first_round(plan.shape), per_env),
     )

@@ -21,7 +21,7 @@ def estimate(plan: Plan, policy: Policy, batch: Batch) -> tuple[Batch, Memory]:
     policy = policy.replace(
         agent=policy.agent.for_valuing(), genome=population.by_column(policy.genome)
     )
-    terminated = steps.terminated if config.bootstrap_truncated else steps.ended
+    terminated = steps.terminated if config.bootstrap_truncated else steps.ended_itself
     values, memories = _values(policy, batch, plan.minibatches.per_epoch)
     # Elsewhere the next observation is the next step's, whose value is known, or is not needed.
     unknown = (steps.truncated & ~terminated).at[-1].set(True)
