@@ -18,6 +18,7 @@ from epo_jax import (
     Network,
     PowerLaw,
     ShrinkAndPerturb,
+    Traits,
 )
 
 change = dataclasses.replace
@@ -89,6 +90,10 @@ PARTS = {
     "Pendulum": PENDULUM,
     "Pendulum, Beta head": change(PENDULUM, continuous_head="beta"),
     "Pendulum, master": change(PENDULUM, master=Master()),
+    "Pendulum, plain genes with traits": change(PENDULUM, traits=Traits(until=0)),
+    "Pendulum, explorers": change(PENDULUM, traits=Traits(), evolution=None),
+    "Pendulum, Muon": change(PENDULUM, muon=True),
+    "Pendulum, layer norms": change(PENDULUM, **both(layer_norm=True)),
     "Pendulum, GRU": change(PENDULUM, **both(memory="gru")),
     "Pendulum, LSTM": change(PENDULUM, **both(memory="lstm")),
     "Pendulum, bfloat16": change(PENDULUM, **both(dtype="bfloat16")),
@@ -97,6 +102,7 @@ PARTS = {
         for method in ("rnd", "icm", "micm", "disagreement")
     },
     "Breakout": BREAKOUT,
+    "Breakout, explorers": change(BREAKOUT, traits=Traits(), evolution=None),
     "Breakout, conv": change(BREAKOUT, **both(encoder="conv")),
     "Breakout, conv, crop": change(BREAKOUT, augment=Augment(), **both(encoder="conv")),
 }
