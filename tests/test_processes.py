@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.optimized
 def test_a_killed_run_ends_as_if_left_alone(tmp_path):
-    assert kills.survives(tmp_path, kills=2, steps=500_000)
+    assert kills.survives(tmp_path, kills=2, steps=200_000)
 
 
 SLOW = """

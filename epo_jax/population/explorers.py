@@ -165,10 +165,10 @@ class Explorers(Population):
         lineage = Lineage.of(jnp.where(slots == worst, best, slots))
         policy, (gene_key, trait_key) = _descended(policy, lineage), jax.random.split(key)
         genome = policy.genome
-        assert genome.traits is not None
+        assert genome.genes is not None and genome.traits is not None
         deviation = _CHILD_MUTATION * evolution.mutation
         step = deviation * noise(jax.random.normal, gene_key, self.pool.shape)
-        mutated = Genome(step + policy.genes, traits=self.traits.mutated(genome.traits, trait_key))
+        mutated = Genome(genome.genes + step, traits=self.traits.mutated(genome.traits, trait_key))
         return policy.replace(genome=where(lineage.replaced, mutated, genome)), lineage
 
 
