@@ -35,6 +35,10 @@ class RunningMoments(struct.PyTreeNode):
     count: Array = stored("count")
 
     @classmethod
+    def empty(cls, shape: tuple[int, ...] = ()) -> "RunningMoments":
+        return cls(*jnp.zeros((3, *shape), jnp.float32))
+
+    @classmethod
     def guess(cls, samples: Array, axis_name: str | None = None) -> "RunningMoments":
         """Statistics to use until the first `update`, which replaces them whole."""
         rows = samples.reshape(-1, samples.shape[-1])

@@ -123,7 +123,7 @@ class Explorers(Population):
             breeds = (exploring.sum() > 1) & ((moment.generation + 1) % evolution.every == 0)
 
             winner = jnp.where(verdict.beaten, verdict.winner, policy.fittest)
-            swept = self._swept(policy, winner), Lineage.of(winner + 0 * slots)
+            swept = self._swept(policy, winner), Lineage.of(jnp.full(self.size, winner))
             woken = self._woken(policy, key), Lineage.of(jnp.where(self._ladder() > 0, 0, slots))
             bred = self._bred(policy, state.surprise, evolution, key)
             policy, lineage = where(breeds, bred, (policy, lineage))

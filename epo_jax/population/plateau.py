@@ -46,7 +46,7 @@ class Returns(struct.PyTreeNode):
     def none(cls, genes: int) -> "Returns":
         zeros, infinity = jnp.zeros(genes, jnp.float32), jnp.float32(jnp.inf)
         means = {"lowest": infinity, "highest": -infinity, "latest": infinity, "mark": -infinity}
-        return cls(_empty(genes), zeros + jnp.nan, zeros, **means, marked=zeros[0])
+        return cls(RunningMoments.empty((genes,)), zeros + jnp.nan, zeros, **means, marked=zeros[0])
 
     @property
     def progress(self) -> Array:
@@ -74,12 +74,14 @@ class Returns(struct.PyTreeNode):
         bounds = jnp.where(means.count > 1, means.mean - errors, -jnp.inf)
         beaten = bounds.max() > self.latest + traits.margin * self.progress
         verdict = Verdict(full & flat, full & beaten, bounds.argmax())
-        return after.replace(block=where(full, _empty(len(plain)), self.block)), verdict
+        return after.replace(
+            block=where(full, RunningMoments.empty(plain.shape), self.block)
+        ), verdict
 
     def inherited(self, lineage: Lineage) -> "Returns":
         """A child shows its parent's fitness until it has finished an episode."""
         return self.replace(
-            block=where(lineage.replaced, _empty(len(self.age)), self.block),
+            block=where(lineage.replaced, RunningMoments.empty(self.age.shape), self.block),
             fitness=lineage.inherit(self.fitness),
             age=jnp.where(lineage.replaced, 0.0, self.age),
         )
@@ -90,10 +92,6 @@ class Returns(struct.PyTreeNode):
         noted = self.replace(lowest=lowest, highest=highest, latest=mean)
         rose = highest > self.mark + _RISE * noted.progress
         return where(rose, noted.replace(mark=highest, marked=jnp.float32(done)), noted)
-
-
-def _empty(genes: int) -> RunningMoments:
-    return RunningMoments(*jnp.zeros((3, genes), jnp.float32))
 
 
 def _by_policy(block: RunningMoments, plain: Array) -> RunningMoments:

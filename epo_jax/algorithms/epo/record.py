@@ -17,10 +17,6 @@ _BLOCK = 16  # episodes from different starts
 _ERRORS = 3.0  # one outlier moves a mean by one standard error, so it can set no record
 
 
-def empty_block() -> RunningMoments:
-    return RunningMoments(*jnp.zeros(3, jnp.float32))
-
-
 def challenge(
     plan: Plan, record: Record, block: RunningMoments, policy: Policy, returns: RunningMoments
 ) -> tuple[Record, RunningMoments]:
@@ -34,4 +30,4 @@ def challenge(
     rival = Record(policy, block.mean, block.mean - margin, stands)
     beaten = full & (rival.lower_bound >= record.lower_bound)
     record = jax.lax.cond(beaten, lambda: rival, lambda: record)
-    return record.replace(stands=stands), where(full, empty_block(), block)
+    return record.replace(stands=stands), where(full, RunningMoments.empty(), block)

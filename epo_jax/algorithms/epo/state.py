@@ -11,7 +11,6 @@ from epo_jax.addons.group import States
 from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.epo.learning import Learner
 from epo_jax.algorithms.epo.plan import Plan
-from epo_jax.algorithms.epo.record import empty_block
 from epo_jax.algorithms.epo.screening import Screen
 from epo_jax.algorithms.starting import first_policy
 from epo_jax.algorithms.trainer import Record, State
@@ -79,7 +78,7 @@ def first_state(plan: Plan, key: Array, start: Policy | None) -> EPOState:
             learner=learner,
             addons=shared_addons,
             scores=Scores.empty(population.size),
-            block=empty_block(),
+            block=RunningMoments.empty(),
             screen=Screen.start(policy, learner),
             loss_streak=jnp.zeros((), jnp.float32),
             population=population_state,
