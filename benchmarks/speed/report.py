@@ -73,10 +73,9 @@ def tables(results: dict) -> str:
     options = []
     for name, sides in results.get("options", {}).items():
         ours, theirs = sides["epo_jax"], sides.get("torch")
-        cost = results["options"]["none"]["epo_jax"]["rate"] / ours["rate"]
         beside = [rate(theirs), f"{ours['rate'] / theirs['rate']:.0f}"] if theirs else ["", ""]
-        options.append([name, rate(ours), f"{cost:.2f}", *beside])
-    parts.append(table(["Option", "epo_jax", "Time against none", "torch", "Ratio"], options))
+        options.append([name, rate(ours), *beside])
+    parts.append(table(["Option", "epo_jax", "torch", "Ratio"], options))
 
     for section in ("parts", "sweeps"):
         rows = []
