@@ -3,6 +3,7 @@
 from epo_jax import wrappers
 from epo_jax.addons import (
     SPR,
+    VAE,
     AddOn,
     AddOnOutput,
     AddOnState,
@@ -12,9 +13,12 @@ from epo_jax.addons import (
     Diversity,
     ShrinkAndPerturb,
 )
+from epo_jax.agents.option_critic import Options
 from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.epo.config import Config
 from epo_jax.algorithms.es.config import Episode, ESConfig
+from epo_jax.algorithms.pretrain.config import PretrainConfig
+from epo_jax.algorithms.sac.config import SACConfig
 from epo_jax.envs import Environment, TimeStep
 from epo_jax.interop.exporting import export
 from epo_jax.interop.importing import import_torch
@@ -31,10 +35,12 @@ from epo_jax.run.loop import NonFiniteError
 from epo_jax.run.train import Result, train
 from epo_jax.settings import ConfigError
 from epo_jax.viz.plots import plot
+from epo_jax.viz.reconstructions import plot_reconstructions
 from epo_jax.viz.rendering import render
 
 __all__ = [
     "SPR",
+    "VAE",
     "AddOn",
     "AddOnOutput",
     "AddOnState",
@@ -53,9 +59,12 @@ __all__ = [
     "Master",
     "Network",
     "NonFiniteError",
+    "Options",
     "Policy",
     "PowerLaw",
+    "PretrainConfig",
     "Result",
+    "SACConfig",
     "ShrinkAndPerturb",
     "TimeStep",
     "Traits",
@@ -65,6 +74,7 @@ __all__ = [
     "import_torch",
     "load",
     "plot",
+    "plot_reconstructions",
     "preset",
     "render",
     "train",

@@ -20,7 +20,13 @@ from tests.test_folder import EVERY, aged
 from tests.test_pairs import COVERS, config_with
 
 CONFIG = tiny(generations=6)
-KINDS = {"epo": config_with(COVERS[0]), "es": ESConfig(env="Pendulum-v1", variant="nsra")}
+KINDS = {
+    "epo": config_with(COVERS[0]),
+    "options": tiny(options=epo_jax.Options()),
+    "es": ESConfig(env="Pendulum-v1", variant="nsra"),
+    "sac": epo_jax.SACConfig(env="Catch-bsuite", decoder="variational"),
+    "pretrain": epo_jax.PretrainConfig(env="Catch-bsuite"),
+}
 
 
 @pytest.fixture

@@ -6,9 +6,11 @@ from epo_jax.addons.diversity import Diversity
 from epo_jax.addons.plasticity import ShrinkAndPerturb
 from epo_jax.addons.protocol import AddOn, AddOnOutput, AddOnState, Context
 from epo_jax.addons.spr import SPR
+from epo_jax.addons.vae import VAE
 
 __all__ = [
     "SPR",
+    "VAE",
     "AddOn",
     "AddOnOutput",
     "AddOnState",

@@ -24,6 +24,10 @@ States = dict[str, AddOnState]
 class AddOns(NamedTuple):
     members: dict[str, AddOn]
 
+    @property
+    def views(self) -> int:
+        return max((addon.views for addon in self.members.values()), default=1)
+
     def check(self, env: Task, has_genes: bool) -> None:
         for name, addon in self.members.items():
             _check_hooks(name, addon)

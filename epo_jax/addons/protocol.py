@@ -82,6 +82,8 @@ class AddOn(Settings):
     """Whether its params, shared state and optimiser start afresh after every selection."""
     needs_sequences: ClassVar[bool] = False
     """Whether minibatches must be [time, environments, genes], and not single steps."""
+    views: ClassVar[int] = 1
+    """How often a minibatch is transformed. The policy is the mean over these views."""
 
     def check(self, env: Task, has_genes: bool) -> None:
         """Raise a `ConfigError` if it cannot work here."""

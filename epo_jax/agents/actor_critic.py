@@ -17,7 +17,8 @@ from epo_jax.envs.observations import PRIVILEGED, Observations
 from epo_jax.fingerprints import content
 from epo_jax.naming import static, stored
 from epo_jax.networks import Actor, Critic, Network
-from epo_jax.networks.encoders import Encoder
+from epo_jax.networks.decoders import Decoder
+from epo_jax.networks.encoders import Encoder, Projected
 from epo_jax.networks.heads import FIRST_LOG_DEVIATION, NetworkOutput, bound_deviation
 from epo_jax.networks.layers import new_params
 from epo_jax.networks.recurrent import RecurrentInput, state_size
@@ -28,7 +29,7 @@ from epo_jax.ops.values import ValueRange
 
 
 class ActorCritic(struct.PyTreeNode):
-    """An `Agent`. Its groups of weights are "actor", "critic", "encoder" and "critic_encoder".
+    """An `Agent`. Its weights are "actor", "critic", "encoder", "critic_encoder" and "decoder".
 
     Its memory has each recurrent network's state under "actor" and "critic", and the last
     "action" and "reward".
@@ -42,7 +43,9 @@ class ActorCritic(struct.PyTreeNode):
     actions: Actions = static()  # without bounds, which only the environment needs
     actor: Actor = static()
     critic: Critic | None = static(default=None)
+    decoder: Decoder | None = static(default=None)  # of the actor's encoder
     share_encoder: bool = static(default=True)
+    detach_actor: bool = static(default=False)  # whether its losses leave the encoder alone
     running: tuple[str, ...] = static(default=("actor", "critic"))
     code: tuple[str, ...] = static(default=())  # digests of users' modules, which may be edited
 
@@ -51,13 +54,22 @@ class ActorCritic(struct.PyTreeNode):
             return jnp.zeros((1, genome.size, size), jnp.float32)
 
         examples: dict[str, tuple[Any, ...]] = {}
+        memory = self.with_reward(self.initial_memory((1, genome.size)), zeros(1)[..., 0])
         for role, module in self.networks.items():
             if role in self.encoders:
                 examples[self.encoders[role]] = self.encoder_of(role), zeros(self.observations.size)
             size, recurrent = state_size(module.network), None
             if size:
-                recurrent = RecurrentInput(zeros(size), zeros(self.actions.size + 1))
+                recurrent = RecurrentInput(zeros(size), self._previous(memory))
             examples[role] = module, zeros(self.input_size(role)), genome.genes, recurrent
+        if self.decoder:
+            mean = zeros(self.input_size("actor") - self._plain("actor").size)
+            examples["decoder"] = (
+                self.decoder,
+                mean,
+                None,
+                zeros(self.decoder.gap * self.actions.size),
+            )
         return new_params(key, examples)
 
     def initial_memory(self, shape: tuple[int, ...]) -> Memory:
@@ -78,26 +90,15 @@ class ActorCritic(struct.PyTreeNode):
     def act(
         self, params: ParamGroups, genome: Genome, memory: Memory, observation: Array, noise: Any
     ) -> Decision:
-        # A recurrent critic must keep up, if values are to be asked for later.
-        roles = [role for role in self.running if role == "actor" or role in self._recurrent]
-        agent = self.replace(temperature=1.0) if noise is None else self
-        previous = _previous(memory)
-        outputs = agent._run(roles, params, genome, memory, observation, previous)
-        distribution = outputs["actor"].output
-        action = distribution.greedy()
-        if noise is not None:
-            action = jnp.where(self.temperature > 0, distribution.from_noise(noise), action)
-        if memory:
-            states = {role: memory[role] for role in self._recurrent} | _states(outputs)
-            memory = states | {"action": self.actions.encode(action)}
-        return Decision(memory, action, distribution.log_prob(action), previous)
+        outputs = self._run_to_act(params, genome, memory, observation, greedy=noise is None)
+        return self._decide(outputs["actor"].output, outputs, memory, noise)
 
     def value(
         self, params: ParamGroups, genome: Genome, memory: Memory, observation: Array
     ) -> Array:
         if self.critic is None:
             raise ValueError("This policy was found by evolution strategies, and has no critic.")
-        outputs = self._run(["critic"], params, genome, memory, observation, _previous(memory))
+        outputs = self._run(["critic"], params, genome, memory, observation, self._previous(memory))
         return self.value_range.decode(outputs["critic"].output)
 
     def unroll(
@@ -107,12 +108,14 @@ class ActorCritic(struct.PyTreeNode):
         steps = trajectory.observation, trajectory.extras, trajectory.time == 0
         outputs = self._run(roles, params, genome.with_latents(trajectory.latent), memory, *steps)
         actor, critic = (outputs.get(role, NetworkOutput()) for role in ("actor", "critic"))
-        return AgentOutput(actor.output, critic.output, actor.hidden, _states(outputs))
+        return AgentOutput(
+            actor.output, critic.output, actor.hidden, _states(outputs), actor.encoded
+        )
 
     def next_value(
         self, params: ParamGroups, genome: Genome, memory: Memory, step: Trajectory
     ) -> Array:
-        if memory:
+        if self._recurrent:
             memory = memory | {"action": self.actions.encode(step.action)}
             memory = self.with_reward(memory, step.reward)
         return self.value(params, genome.with_latents(step.latent), memory, step.next_observation)
@@ -138,7 +141,9 @@ class ActorCritic(struct.PyTreeNode):
             zeros = jnp.zeros((1, genome.size), jnp.float32)
             memory = self.with_reward(self.initial_memory(zeros.shape), zeros)
             observation = jnp.zeros((*zeros.shape, self.observations.size), jnp.float32)
-            outputs = self._run(["actor"], params, genome, memory, observation, _previous(memory))
+            outputs = self._run(
+                ["actor"], params, genome, memory, observation, self._previous(memory)
+            )
             return outputs["actor"].hidden
 
         return jax.eval_shape(hidden).shape[-1]
@@ -152,6 +157,10 @@ class ActorCritic(struct.PyTreeNode):
     def reads(self, role: str) -> Observations:
         """The parts that are a network's inputs."""
         return parts_read(self.networks[role].network, role, self.observations)
+
+    def encode(self, params: ParamGroups, observation: Array) -> Array:
+        encoder: Any = self.encoder
+        return encoder.apply({"params": params["encoder"]}, observation)
 
     def normalize(self, observation: Array, limit: float | None = None) -> Array:
         observation = observation.astype(jnp.float32)
@@ -176,7 +185,10 @@ class ActorCritic(struct.PyTreeNode):
         """For each network that has an encoder, the group of its weights."""
         kinds = {role: module.network.encoder for role, module in self.networks.items()}
         roles = [role for role, kind in kinds.items() if kind is not None]
-        different = {(content(kinds[role]), self._encoded(role)) for role in roles}
+        different = {
+            (content(kinds[role]), self.networks[role].network.latents, self._encoded(role))
+            for role in roles
+        }
         shared = self.share_encoder and len(different) == 1
         return dict(
             zip(roles, ["encoder", "encoder" if shared else "critic_encoder"], strict=False)
@@ -195,9 +207,10 @@ class ActorCritic(struct.PyTreeNode):
 
     def encoder_of(self, role: str) -> nn.Module:
         network = self.networks[role].network
+        encoder: nn.Module = Encoder(self.observations, self._encoded(role), network.dtype)
         if isinstance(network.encoder, nn.Module):
-            return UserEncoder(network.encoder, self.observations, self._encoded(role))
-        return Encoder(self.observations, self._encoded(role), network.dtype)
+            encoder = UserEncoder(network.encoder, self.observations, self._encoded(role))
+        return Projected(encoder, network.latents) if network.latents else encoder
 
     def input_size(self, role: str) -> int:
         """The features that a network's torso reads, apart from genes."""
@@ -227,6 +240,31 @@ class ActorCritic(struct.PyTreeNode):
     def _recurrent(self) -> list[str]:
         return [role for role, module in self.networks.items() if module.network.memory]
 
+    def _previous(self, memory: Memory) -> Any:
+        """The last action and reward, as any recurrent layer reads them."""
+        if not self._recurrent:
+            return None
+        return jnp.concatenate([memory["action"], memory["reward"]], axis=-1)
+
+    def _run_to_act(
+        self, params: ParamGroups, genome: Genome, memory: Memory, observation: Array, greedy: bool
+    ) -> dict[str, NetworkOutput]:
+        # A recurrent critic must keep up, if values are to be asked for later.
+        roles = [role for role in self.running if role == "actor" or role in self._recurrent]
+        agent = self.replace(temperature=1.0) if greedy else self
+        return agent._run(roles, params, genome, memory, observation, self._previous(memory))
+
+    def _decide(
+        self, distribution: Any, outputs: dict[str, NetworkOutput], memory: Memory, noise: Any
+    ) -> Decision:
+        action, after = distribution.greedy(), {}
+        if noise is not None:
+            action = jnp.where(self.temperature > 0, distribution.from_noise(noise), action)
+        if self._recurrent:
+            states = {role: memory[role] for role in self._recurrent} | _states(outputs)
+            after = states | {"action": self.actions.encode(action)}
+        return Decision(after, action, distribution.log_prob(action), self._previous(memory))
+
     def _run(
         self,
         roles: list[str],
@@ -246,7 +284,8 @@ class ActorCritic(struct.PyTreeNode):
                 if group not in encoded:
                     variables = {"params": params[group]}
                     encoded[group] = self.encoder_of(role).apply(variables, observation)
-                inputs.append(encoded[group])
+                detached = role == "actor" and self.detach_actor
+                inputs.append(jax.lax.stop_gradient(encoded[group]) if detached else encoded[group])
             if parts := self._plain(role).parts:
                 inputs.append(self.observations.take(parts, normalized))
             if role in self._recurrent:
@@ -257,7 +296,8 @@ class ActorCritic(struct.PyTreeNode):
                 arguments.append(jnp.where(self.temperature > 0, self.temperature, 1.0))
                 arguments.append(self._mask(observation))
                 weights = self._by_column(params, genome)["actor"]
-            outputs[role] = self.networks[role].apply({"params": weights}, *arguments, method="run")
+            output = self.networks[role].apply({"params": weights}, *arguments, method="run")
+            outputs[role] = output._replace(encoded=encoded[group] if group else None)
         return outputs
 
     def _by_column(self, params: ParamGroups, genome: Genome) -> ParamGroups:
@@ -277,11 +317,6 @@ def parts_read(network: Network, role: str, observations: Observations) -> Obser
     if (keys := network.reads) is not None:
         return observations.only(lambda part: str(part.key) in keys)
     return observations.only(lambda part: role == "critic" or part.role != PRIVILEGED)
-
-
-def _previous(memory: Memory) -> Array | None:
-    """The last action and reward, as a recurrent layer reads them."""
-    return jnp.concatenate([memory["action"], memory["reward"]], axis=-1) if memory else None
 
 
 def _states(outputs: dict[str, NetworkOutput]) -> Memory:

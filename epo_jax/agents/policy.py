@@ -38,8 +38,8 @@ class Policy(struct.PyTreeNode):
 
         `obs` is one raw observation or a batch, and may lack keys that the actor does not read.
         Without `key` the action is greedy. `gene` is an index or a vector of your own, or one for
-        each observation; the default is the master if there is one, else the fittest. A recurrent
-        policy starts an episode from `memory=None`, and after that needs the last step's `reward`.
+        each observation; the default is the master if there is one, else the fittest. An episode
+        starts from `memory=None`. After that a recurrent policy needs the last step's `reward`.
         """
         arrays = self._arrays(obs, "actor")
         action, memory = _act(self, arrays, memory, key, check_gene(self, gene), reward)
@@ -50,6 +50,10 @@ class Policy(struct.PyTreeNode):
     ) -> Array:
         """The critic's estimate of the discounted return, in reward units."""
         return _value(self, self._arrays(obs, "critic"), memory, check_gene(self, gene), reward)
+
+    def encode(self, obs: Any) -> Array:
+        """The encoder's features for one raw observation or a batch."""
+        return _encode(self.encoder_only(), self._arrays(obs, "actor"))
 
     def encoder_only(self) -> "Policy":
         """What to give `train` as `init`, for a run that starts from this encoder alone."""
@@ -116,6 +120,8 @@ def _in_columns(
     policy: Policy, features: Array, memory: Any, gene: Any, reward: Any
 ) -> tuple[tuple[int, ...], tuple[Genome, Memory, Array]]:
     """The shape of the caller's batch, and the agent's inputs, which start with [rows, genes]."""
+    if "actor" not in policy.params:
+        raise ValueError("This is an encoder alone, which cannot act. Give it to train as init.")
     gene = policy.fittest if gene is None else gene
     is_vector = jnp.issubdtype(gene.dtype, jnp.floating)
     places = jnp.broadcast_to(policy.fittest, gene.shape[:-1]) if is_vector else gene
@@ -129,7 +135,8 @@ def _in_columns(
     if is_vector:
         genome = genome.replace(genes=columns(gene)[0].astype(jnp.float32))
     initial = policy.agent.initial_memory(())
-    if initial and memory is not None and reward is None:
+    reads_reward = "reward" in policy.agent.with_reward(initial, jnp.zeros(()))
+    if reads_reward and memory is not None and reward is None:
         raise ValueError(
             "A recurrent policy reads the last step's reward. With a memory, pass reward= too."
         )
@@ -146,6 +153,11 @@ def _act(
     features = policy.env.observations.flatten(arrays)
     action, memory = decide(policy, features, memory, key, gene, reward)
     return policy.env.actions.to_env(action), memory or None
+
+
+@jax.jit
+def _encode(policy: Policy, arrays: list[Array]) -> Array:
+    return policy.agent.encode(policy.params, policy.env.observations.flatten(arrays))
 
 
 @jax.jit

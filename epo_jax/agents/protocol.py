@@ -16,7 +16,7 @@ ParamGroups = dict[str, Any]
 """Weights or their gradients, by group. Each group has an optimiser of its own."""
 
 Memory = dict[str, Array]
-"""What an agent carries from one step to the next. It is empty for a feed-forward one."""
+"""What an agent carries from one step to the next. It may be empty."""
 
 
 class Decision(NamedTuple):
@@ -33,6 +33,9 @@ class AgentOutput(NamedTuple):
     critic: Any  # [..., bins], which `value_range.decode` turns into values
     hidden: Any  # [..., features], from the actor's torso
     memory: Memory  # the recurrent layers' states after each step
+    encoded: Any = None  # [..., features], from the actor's encoder
+    arrival: Any = None  # the value that the step before bootstraps from. None: the critic's
+    losses: Any = None  # any of the agent's own, by the names of their metrics
 
 
 class Agent(Protocol):
@@ -104,6 +107,9 @@ class Agent(Protocol):
 
     def needs(self, role: str) -> Observations:
         """The parts of an observation on which the "actor" or the "critic" depends."""
+
+    def encode(self, params: ParamGroups, observation: Array) -> Array:
+        """The first encoder's features."""
 
     def normalize(self, observation: Array, limit: float | None = None) -> Array:
         """As a network without an encoder reads it, or clipped at another `limit`."""

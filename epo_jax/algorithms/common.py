@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from typing import Any, Literal, Self
+import math
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,20 @@ from jax import Array
 from epo_jax.agents.actor_critic import parts_read
 from epo_jax.envs import EnvSettings, Task
 from epo_jax.envs.actions import Continuous, Mixed
+from epo_jax.envs.observations import Part
 from epo_jax.networks import Network
 from epo_jax.ops.statistics import all_finite
 from epo_jax.settings import AUTO, ConfigError, NonNegative, Positive, is_tracer, suggest
 
 FAULTS = ("", "an observation", "a reward", "the weights")
 """What the metric `fault` indexes: where a NaN or an infinity first showed."""
+BYTES_A_WEIGHT = 4 * 9
+"""float32, with its gradient, two moments, and the copies that a run keeps."""
 
 
 class AgentSettings(EnvSettings):
+    learns_encoder_alone: ClassVar[bool] = False
+
     actor: Network = Network()
     """The actor's shape."""
     continuous_head: Literal["gaussian", "beta"] = "gaussian"
@@ -90,6 +96,66 @@ def check_fit(config: AgentSettings, env: Task, networks: dict[str, Network]) ->
                 "continuous_head='beta' needs bounded actions, and the environment's are not. "
                 "continuous_head='gaussian' would work."
             )
+
+
+def check_spaces(name: str, trained_on: Task, env: Task) -> None:
+    def in_words(task: Task) -> str:  # without bounds, which parameters may move
+        parts = ", ".join(
+            f"{'/'.join(map(str, part.path))}{part.shape} as {part.size} features"
+            for part in task.observations.parts
+        )
+        return f"{parts}, with choices {task.actions.choices} and {task.actions.numbers} number(s)"
+
+    if (ours := in_words(trained_on)) != (theirs := in_words(env)):
+        raise ConfigError(f"{name} was trained on {ours}, but env has {theirs}.")
+
+
+def only_picture(env: Task) -> Part | None:
+    """The observation, if it is one picture with channels, apart from any mask."""
+    part, *others = env.observations.without(env.observations.mask).parts or env.observations.parts
+    return None if others or part.image is None or len(part.shape) < 3 else part
+
+
+def is_game_screen(env: Task) -> bool:
+    """Most of its cells are nearly always 0, and statistics would blow up the rest."""
+    part = only_picture(env)
+    return part is not None and part.bounded and part.scale == 1
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    limit = limit if limit > 0 and number % limit == 0 else min(limit, 2**20)  # stay quick
+    return next(size for size in range(max(1, min(limit, number)), 0, -1) if number % size == 0)
+
+
+def envs_each(asked: int | None, usual: int, unit: int, why: str) -> int:
+    """The environments in each of `unit` equal shares."""
+    envs = math.ceil((asked or usual) / unit)
+    if asked not in (None, envs * unit):
+        raise ConfigError(
+            f"num_envs={asked} must be a multiple of {unit}: {why}. num_envs={envs * unit} would "
+            "work."
+        )
+    return envs
+
+
+def minibatch_count(asked: int | None, usual: int, count: int, things: str) -> int:
+    minibatches = largest_divisor(count, asked or usual)
+    if asked not in (None, minibatches):
+        raise ConfigError(
+            f"minibatches={asked} must divide the {count} {things} on one device in a generation. "
+            f"minibatches={minibatches} would work."
+        )
+    return minibatches
+
+
+def generation_count(total_steps: int, steps_each: int) -> np.int32:
+    generations = max(1, total_steps // steps_each)
+    if generations > (most := np.iinfo(np.int32).max):
+        raise ConfigError(
+            f"total_steps={total_steps} is more generations than can be counted. "
+            f"At most {most * steps_each} would work."
+        )
+    return np.int32(generations)
 
 
 def weights_of(network: Network, features: int, outputs: int) -> int:

@@ -11,6 +11,7 @@ from jax import Array
 
 from epo_jax.agents.actor_critic import ActorCritic
 from epo_jax.agents.genome import Genome, LatentGenome
+from epo_jax.agents.option_critic import OptionCritic, Options
 from epo_jax.agents.policy import Policy, check_gene
 from epo_jax.algorithms.common import AgentSettings
 from epo_jax.algorithms.trainer import Trainer
@@ -19,6 +20,7 @@ from epo_jax.envs.actions import Discrete, MultiDiscrete
 from epo_jax.fingerprints import fixed_numbers
 from epo_jax.naming import changed_shape
 from epo_jax.networks import Actor, Network
+from epo_jax.networks.heads import TwinCritic
 from epo_jax.networks.user_modules import TRIAL_ROWS, Trial, try_out
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.values import ValueRange
@@ -44,6 +46,13 @@ def actor_only(config: AgentSettings, env: Task, own_noise: bool = False) -> Act
         actions=jax.tree.map(lambda bound: None, space),
         actor=actor,
     )
+
+
+def random_policy(env: Task) -> Policy:
+    """Uniform among the legal choices, and a Gaussian around the middle for numbers."""
+    agent = actor_only(AgentSettings(env=None, actor=Network(width=1, depth=1)), env)
+    params = jax.tree.map(jnp.zeros_like, jax.eval_shape(agent.init, jax.random.key(0), Genome()))
+    return Policy(agent, params, Genome(), jnp.zeros((), jnp.int32), env)
 
 
 def try_modules(agent: ActorCritic, gene_size: int) -> dict[str, Trial]:
@@ -90,9 +99,9 @@ def infer_from_policy[AnyConfig: AgentSettings](config: AnyConfig, start: Policy
     if not isinstance(start, Policy):
         raise ConfigError(f"init={start!r} must be a policy, such as load(run_dir).policy.")
     check_gene(start, None)
-    if "actor" not in start.params:  # an encoder alone implies nothing
-        return config
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    if "actor" not in start.params or config.learns_encoder_alone:
+        return _with_encoder_of(config, _agent(start).actor.network)
     changes = {name: value for name, value in _implied(start).items() if name in defaults}
     for name, value in changes.items():
         asked = getattr(config, name)
@@ -102,7 +111,9 @@ def infer_from_policy[AnyConfig: AgentSettings](config: AnyConfig, start: Policy
             conditioning = asked.conditioning or value.conditioning
             asked = dataclasses.replace(asked, conditioning=conditioning)
             asked = asked.where_auto(layer_norm=value.layer_norm and asked.torso == "mlp")
-        if isinstance(value, Network) and _without_modules(asked) == _without_modules(value):
+        if isinstance(value, Options) and asked.count == value.count:
+            changes[name] = asked
+        elif isinstance(value, Network) and _without_modules(asked) == _without_modules(value):
             changes[name] = asked  # the user's modules may have been edited, if the weights fit
         elif asked != value:
             raise ConfigError(
@@ -122,6 +133,16 @@ def infer_from_policy[AnyConfig: AgentSettings](config: AnyConfig, start: Policy
     # Traits would make all genes copies of one, and so lose what the others have learnt.
     if start.genome.traits is None and is_auto(getattr(config, "traits", None)):
         changes["traits"] = None
+    return dataclasses.replace(config, **changes)
+
+
+def _with_encoder_of[AnyConfig: AgentSettings](config: AnyConfig, given: Network) -> AnyConfig:
+    """All networks get that encoder if none has one, and each that has one gets its latents."""
+    networks = {role: x for role, x in vars(config).items() if isinstance(x, Network)}
+    readers = [role for role, x in networks.items() if x.encoder is not None] or list(networks)
+    changes: dict[str, Any] = {
+        role: networks[role].with_encoder(given.latents, given.encoder) for role in readers
+    }
     return dataclasses.replace(config, **changes)
 
 
@@ -152,8 +173,12 @@ def _implied(start: Policy) -> dict[str, Any]:
         implied["share_encoder"] = agent.share_encoder
     if not agent.scales_pictures:
         implied["normalize_observations"] = agent.observation_moments is not None
+    if isinstance(agent, OptionCritic):
+        implied["options"] = Options(count=agent.options)
     if agent.critic is not None:
-        implied["critic"], bins = agent.critic.network, agent.critic.bins
+        implied["critic"] = agent.critic.network
+    if agent.critic is not None and not isinstance(agent.critic, TwinCritic):
+        bins = agent.critic.bins
         implied["value_loss"] = "hl_gauss" if bins > 1 else "mse"
         if bins > 1:
             implied["value_bins"] = bins
@@ -162,6 +187,10 @@ def _implied(start: Policy) -> dict[str, Any]:
 
 def _adopt(policy: Policy, start: Policy) -> Policy:
     agent, offered = _agent(policy), {"critic_encoder": start.params.get("encoder")} | start.params
+    if isinstance(agent.critic, TwinCritic) != isinstance(_agent(start).critic, TwinCritic):
+        offered.pop("critic", None)  # Q values and state values cannot stand in for each other
+    if agent.decoder != _agent(start).decoder:
+        offered.pop("decoder", None)
     params: dict[str, Any] = {
         name: offered[name] for name in policy.params if offered.get(name) is not None
     }

@@ -109,6 +109,10 @@ class Trainer(struct.PyTreeNode, abc.ABC):
         """Those of the episodes under way, if any outlive a generation."""
         return None
 
+    def with_new_episodes(self, stored: Any, fresh: Any) -> Any:
+        """The `per_device` to resume from, if the stored one's episodes lived on the host."""
+        return fresh
+
     @property
     def axis(self) -> str | None:
         return DEVICE_AXIS if self.devices > 1 else None

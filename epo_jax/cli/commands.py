@@ -7,6 +7,7 @@ import inspect
 import os
 import sys
 import time
+import typing
 import warnings
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,6 +17,7 @@ import tyro
 from tyro.conf import Positional
 
 import epo_jax
+from epo_jax.algorithms import config_class
 from epo_jax.cli import flags
 from epo_jax.envs import imported
 from epo_jax.envs.config import adapter
@@ -26,6 +28,7 @@ from epo_jax.settings import ConfigError, suggest
 from epo_jax.store import identity
 from epo_jax.store.stored_config import from_json, read_json
 
+Algorithm = Literal["epo", "es", "sac", "pretrain"]
 Flags: Any = flags.flags_class()
 
 
@@ -36,6 +39,7 @@ def train(
     seeds: int | None = None,
     run_dir: Path | None = None,
     config: Path | None = None,
+    algorithm: Algorithm | None = None,
     recipe: Recipe = "default",
     track: tuple[Literal["tensorboard", "wandb"], ...] = (),
     checkpoint_seconds: float = 60.0,
@@ -48,11 +52,12 @@ def train(
         seeds: Train this many seeds, each in a folder seed-N inside the run's.
         run_dir: Where to save, and what to resume. The default is a new folder in runs.
         config: A JSON file of settings, or a run's config.json.
-        recipe: The preset's recipe. --variant trains by evolution strategies instead.
+        algorithm: The default is the config file's, "es" with --variant, and else "epo".
+        recipe: The preset's recipe, for "epo".
         track: Where else to send the metrics.
         checkpoint_seconds: The time between checkpoints.
     """
-    chosen = _config(env, config, recipe, flags.given(settings))
+    chosen = _config(env, config, algorithm, recipe, flags.given(settings))
     if seeds is not None and seeds < 1:
         raise ConfigError(f"--seeds {seeds} must be at least 1.")
     name = "".join(c if c.isalnum() else "-" for c in chosen.env)
@@ -65,6 +70,9 @@ def train(
         except KeyboardInterrupt:
             print(f"epo-jax: interrupted. --run-dir {root} resumes the run.", file=sys.stderr)
             raise
+        if chosen.learns_encoder_alone:
+            print(f"{folder}: an encoder")
+            continue
         cap = getattr(chosen, "max_episode_steps", None)
         _report(folder, epo_jax.evaluate(result.policy, jax.random.key(0), max_episode_steps=cap))
 
@@ -208,17 +216,31 @@ def _parse(arguments: list[str]) -> Any:
     return call
 
 
-def _config(env: str | None, file: Path | None, recipe: Recipe, changes: dict[str, Any]) -> Any:
+def _config(
+    env: str | None,
+    file: Path | None,
+    algorithm: str | None,
+    recipe: Recipe,
+    changes: dict[str, Any],
+) -> Any:
     stored = read_json(file) if file else {}
+    algorithm = algorithm or stored.get("algorithm")
     if "epo_jax_format" in stored:  # a run's; one in format 1 lacks the later settings
         stored = stored["config"] if "chosen" in stored else identity.settled(stored)
         if file and env is None:
             imported.check_stored(stored["env"], file.parent)
-    env, stored = env or stored.get("env"), {k: v for k, v in stored.items() if k != "env"}
+    env, stored = (
+        env or stored.get("env"),
+        {k: v for k, v in stored.items() if k not in ("env", "algorithm")},
+    )
     if not isinstance(env, str):
         raise ConfigError("train needs an environment's id, as in: epo-jax train CartPole-v1")
-    evolving = "variant" in stored | changes
-    config: Any = epo_jax.ESConfig(env=env) if evolving else epo_jax.preset(env, recipe)
+    algorithm = algorithm or ("es" if "variant" in stored | changes else "epo")
+    if algorithm not in (known := typing.get_args(Algorithm)):
+        raise ConfigError(f"algorithm={algorithm!r} is unknown. {suggest(algorithm, known)}")
+    if algorithm != "epo" and recipe != "default":
+        raise ConfigError(f"--recipe {recipe} is for --algorithm epo, not {algorithm}.")
+    config = epo_jax.preset(env, recipe) if algorithm == "epo" else config_class(algorithm)(env=env)
     for layer in (stored, changes):
         config = from_json(type(config), layer, config)
     return config

@@ -15,7 +15,7 @@ from epo_jax.algorithms import TRAINERS
 from epo_jax.settings import ConfigError, Settings, group_of, hints
 
 _WORDS = {"on": True, "true": True, "off": False, "false": False, "none": None, "null": None}
-_IN_PYTHON_ONLY = ("env", "optimizer", "addons")
+_IN_PYTHON_ONLY = ("env", "optimizer", "addons", "player")
 
 
 class Setting(NamedTuple):

@@ -25,6 +25,8 @@ class Batch(struct.PyTreeNode):
     reward: Array  # what is learnt from: the environment's, screened, and with any bonus
     trusted: Array | None = None  # which steps' targets may widen the value range. None: all
     aux: Any = None  # what add-ons keep for their losses
+    # In add-ons' losses: what the networks saw after `transform`, and the actor's encoding of it.
+    views: tuple[tuple[Array, Any], ...] = ()
     importance: Array | None = None  # each step's weight in the policy loss. None: 1
     trace: Array | None = None  # each step's λ. None: `gae_lambda`
     novelty: Array | None = None  # the advantage that curious genes follow, normalised

@@ -19,8 +19,9 @@ _OTHER_FORMATS = {
 def export(policy: Policy, path: str | os.PathLike[str], gene: Any = None) -> None:
     """Write the greedy policy, normalisation included, for any batch size on CPU, GPU or TPU.
 
-    `call` takes a batch of observations and returns actions. For a recurrent policy it is
-    `call(observations, memory, rewards)`, and returns the memory too, which starts as zeros.
+    `call` takes a batch of observations and returns actions. With memory or options it is
+    `call(observations, memory, rewards)`, and returns the memory too, which starts as zeros. An
+    encoder alone returns its features.
 
         export(policy, "policy.jaxexport")
         jax.export.deserialize(bytearray(Path("policy.jaxexport").read_bytes())).call(observations)
@@ -40,11 +41,13 @@ def export(policy: Policy, path: str | os.PathLike[str], gene: Any = None) -> No
         return jax.ShapeDtypeStruct((batch, *shape), dtype)
 
     def act(observations: Any, memory: Any = None, rewards: Any = None) -> Any:
+        if "actor" not in policy.params:
+            return policy.encode(observations)
         actions, memory = policy.act(observations, memory, gene=gene, reward=rewards)
         return actions if memory is None else (actions, memory)
 
     inputs = [space.nest([spec(part.shape, _input_type(part)) for part in space.parts])]
-    if memory := policy.agent.initial_memory(()):
+    if "actor" in policy.params and (memory := policy.agent.initial_memory(())):
         inputs += [{name: spec(x.shape, x.dtype) for name, x in memory.items()}, spec(())]
     exported = jax.export.export(jax.jit(act), platforms=["cpu", "cuda", "tpu"])(*inputs)
     Path(path).write_bytes(exported.serialize())

@@ -1,6 +1,7 @@
 """The settings of one network."""
 
-from typing import Literal
+import dataclasses
+from typing import Any, Literal
 
 import flax.linen as nn
 
@@ -32,6 +33,8 @@ class Network(Settings):
     """
     encoder: Literal["conv"] | nn.Module | None = None
     """Under the torso: convolutions for pictures, or your flax module for raw observations."""
+    latents: Count | None = None
+    """Features that a linear layer makes of the encoder's. None has no such layer."""
     reads: tuple[str, ...] | None = None
     """The observation's keys that it reads. None is all, less "privileged_state" for an actor."""
     memory: Literal["gru", "lstm"] | None = None
@@ -51,6 +54,10 @@ class Network(Settings):
         super().__post_init__()
         if isinstance(self.torso, nn.Module):
             self._check_user_torso()
+        if self.latents is not None and self.encoder is None:
+            raise ConfigError(
+                f"latents={self.latents} needs an encoder. encoder='conv' would work."
+            )
         if self.layer_norm and self.torso == "lime":
             raise ConfigError("torso='lime' has norms of its own. layer_norm=False would work.")
         if isinstance(self.width, tuple):
@@ -64,6 +71,11 @@ class Network(Settings):
     @property
     def has_modules(self) -> bool:
         return isinstance(self.torso, nn.Module) or isinstance(self.encoder, nn.Module)
+
+    def with_encoder(self, latents: int | None, encoder: Any = "conv") -> "Network":
+        """With each of these two, unless it has its own."""
+        encoder = encoder if self.encoder is None else self.encoder
+        return dataclasses.replace(self, encoder=encoder, latents=self.latents or latents)
 
     # A module can hold lists and arrays, which neither hash nor compare as values.
 

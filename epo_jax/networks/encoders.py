@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from epo_jax.envs.observations import Observations, Part
-from epo_jax.networks.layers import weights, zeros
+from epo_jax.networks.layers import Dense, weights, zeros
 from epo_jax.ops.linalg import matmul
 
 
@@ -48,11 +48,27 @@ class Encoder(nn.Module):
             shape = size, size, x.shape[-1], channels
             bound = math.sqrt(6 / math.prod(shape[:3]))
             kernel = weights(self, f"kernel_{layer}{suffix}", shape, bound)
-            by_patches = functools.partial(_by_patches, stride, self.dtype)
-            native = functools.partial(_native, stride, self.dtype)
-            x = jax.lax.platform_dependent(x, kernel, cpu=by_patches, default=native)
+            x = convolve(x, kernel, stride, self.dtype)
             x = nn.relu(x + self.param(f"bias_{layer}{suffix}", zeros, (channels,)))
         return x.reshape(*pixels.shape[:-1], math.prod(x.shape[1:]))
+
+
+class Projected(nn.Module):
+    """An encoder, and then a linear map to fewer features."""
+
+    encoder: nn.Module
+    latents: int
+
+    @nn.compact
+    def __call__(self, features: Array) -> Array:
+        return Dense(self.latents, math.sqrt(3), name="latents")(self.encoder(features))
+
+
+def convolve(x: Array, kernel: Array, stride: int, dtype: str = "float32") -> Array:
+    """[pictures, height, width, channels] under a kernel [size, size, in, out], unpadded."""
+    by_patches = functools.partial(_by_patches, stride, dtype)
+    native = functools.partial(_native, stride, dtype)
+    return jax.lax.platform_dependent(x, kernel, cpu=by_patches, default=native)
 
 
 def _native(stride: int, dtype: str, x: Array, kernel: Array) -> Array:

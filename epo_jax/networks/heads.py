@@ -42,6 +42,7 @@ class NetworkOutput(NamedTuple):
     output: Any = None
     hidden: Any = None  # the torso's
     states: Array | None = None  # the recurrent layer's, after each step
+    encoded: Array | None = None  # the features from its encoder
 
 
 class Actor(nn.Module):
@@ -83,32 +84,47 @@ class Actor(nn.Module):
         temperature: Any,
         mask: Array | None = None,
     ) -> NetworkOutput:
-        shapes = self._shapes()
-        sizes = list(map(math.prod, shapes.values()))
-        outputs, hidden, states = _run(self.network, observations, genes, recurrent, sum(sizes))
-        batch = outputs.shape[:-1]
-        pieces = jax.lax.split(outputs, sizes, axis=len(batch))
+        found = run_network(self.network, observations, genes, recurrent, self.outputs)
+        log_deviation = self.gaussian_noise(found.output.shape[:-1])
+        return found._replace(
+            output=self.distribution(found.output, log_deviation, temperature, mask)
+        )
+
+    @property
+    def outputs(self) -> int:
+        """The numbers that make one distribution."""
+        return sum(map(math.prod, self._shapes().values()))
+
+    @nn.nowrap
+    def gaussian_noise(self, batch: tuple[int, ...]) -> Array | None:
+        """The parameter that is a Gaussian's log deviation."""
+        if self.head != "gaussian":
+            return None
+        start = nn.initializers.constant(FIRST_LOG_DEVIATION, jnp.float32)
+        shape = (batch[-1], self.actions) if self.own_noise else (self.actions,)
+        return self.param("log_deviation", start, shape)
+
+    @nn.nowrap
+    def distribution(
+        self, outputs: Array, log_deviation: Array | None, temperature: Any, mask: Array | None
+    ) -> distributions.Distribution:
+        shapes, batch = self._shapes(), outputs.shape[:-1]
+        pieces = jax.lax.split(outputs, list(map(math.prod, shapes.values())), axis=len(batch))
         parts = {
             name: x.reshape(batch + shapes[name]) for name, x in zip(shapes, pieces, strict=True)
         }
-
         if self.head == "categorical":
             logits = parts["logits"] if mask is None else _only_legal(parts["logits"], mask)
-            return NetworkOutput(distributions.Categorical(logits, temperature), hidden, states)
+            return distributions.Categorical(logits, temperature)
         if self.head == "choices":
-            chosen = _choices(self.actions, parts["logits"], mask, temperature)
-            return NetworkOutput(chosen, hidden, states)
+            return _choices(self.actions, parts["logits"], mask, temperature)
         numbers, kind = parts["numbers"], _DISTRIBUTIONS[self.head]
-        if self.head == "gaussian":
-            start = nn.initializers.constant(FIRST_LOG_DEVIATION, jnp.float32)
-            each = numbers.shape[-2:] if self.own_noise else shapes["numbers"]
-            log_deviation = self.param("log_deviation", start, each)
+        if log_deviation is not None:
             numbers = jnp.stack(jnp.broadcast_arrays(numbers, log_deviation), axis=-1)
         if not self.choices:
-            return NetworkOutput(kind(numbers, temperature), hidden, states)
+            return kind(numbers, temperature)
         chosen = _choices(self.choices, parts["logits"], mask, temperature)
-        mixed = MIXED[kind](chosen, numbers, parts["shifts"], temperature)
-        return NetworkOutput(mixed, hidden, states)
+        return MIXED[kind](chosen, numbers, parts["shifts"], temperature)
 
     @nn.nowrap
     def noise(self, key: Array, count: int, batch: tuple[int, ...]) -> Any:
@@ -181,16 +197,28 @@ class Critic(nn.Module):
     def run(
         self, observations: Array, genes: Array | None, recurrent: RecurrentInput | None
     ) -> NetworkOutput:
-        return _run(self.network, observations, genes, recurrent, self.bins)
+        return run_network(self.network, observations, genes, recurrent, self.bins)
 
 
-def _run(
+class TwinCritic(Critic):
+    """Two Q networks, with a bin for each action: [..., 2, actions]."""
+
+    @nn.compact
+    def run(
+        self, observations: Array, genes: Array | None, recurrent: RecurrentInput | None
+    ) -> NetworkOutput:
+        twins = [Critic(self.network, self.bins, name=f"q_{index}") for index in range(2)]
+        return NetworkOutput(jnp.stack([twin(observations, genes) for twin in twins], axis=-2))
+
+
+def run_network(
     network: Network,
     observations: Array,
     genes: Array | None,
     recurrent: RecurrentInput | None,
     size: int,
 ) -> NetworkOutput:
+    """Make the calling module's layers, with a head of `size` outputs."""
     x = hidden = Torso(network, name="torso")(observations, genes)
     states = None
     if network.memory:

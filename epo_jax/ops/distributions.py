@@ -69,7 +69,11 @@ class Categorical(Distribution):
 
     def __init__(self, outputs: Array, temperature: ArrayLike = 1.0) -> None:
         self._logits = outputs / temperature
-        self._log_probs = log_softmax(self._logits)
+        self.log_probs = log_softmax(self._logits)
+
+    @property
+    def probs(self) -> Array:
+        return jnp.exp(self.log_probs)
 
     @staticmethod
     def noise(key: Array, count: int, shape: tuple[int, ...]) -> Array:
@@ -83,11 +87,11 @@ class Categorical(Distribution):
 
     def log_prob(self, actions: Array) -> Array:
         chosen = jnp.asarray(actions)[..., None] == jnp.arange(self.shape[-1])
-        return row_sum(jnp.where(chosen, self._log_probs, 0.0))
+        return row_sum(jnp.where(chosen, self.log_probs, 0.0))
 
     def entropy(self) -> Array:
-        probs = jnp.exp(self._log_probs)
-        return -row_sum(probs * jnp.where(probs > 0, self._log_probs, 0.0))
+        probs = self.probs
+        return -row_sum(probs * jnp.where(probs > 0, self.log_probs, 0.0))
 
 
 class MultiCategorical(Categorical):

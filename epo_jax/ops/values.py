@@ -28,6 +28,10 @@ class ValueRange(struct.PyTreeNode):
     def width(self) -> Array:
         return jnp.maximum(self.high - self.low, 1e-30)
 
+    def in_hundredths(self, differences: Array) -> Array:
+        """Differences of values, in a unit that does not depend on the reward's scale."""
+        return differences / self.width * 100
+
     def cover(self, targets: Array, axis_name: str | None = None) -> "ValueRange":
         """The range, grown to hold `targets`."""
         if self.fixed:

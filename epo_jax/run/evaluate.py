@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from epo_jax.agents.policy import Policy, check_gene, decide
-from epo_jax.algorithms.common import check_memory
+from epo_jax.algorithms.common import check_memory, check_spaces
 from epo_jax.data.episodes import Progress, Watcher, default_cap, play
 from epo_jax.envs import EnvSettings, Task
 from epo_jax.envs.params import changed
@@ -88,19 +88,8 @@ def _task(own: Task, env: Any, kwargs: Mapping[str, Any] | None, params: Any) ->
         one_hot_all=one_hot_all,
         observation_roles=roles,
     ).make_env()
-    ours, theirs = _spaces(own), _spaces(task)
-    if ours != theirs:
-        raise ConfigError(f"The policy was trained on {ours}, but env has {theirs}.")
+    check_spaces("The policy", own, task)
     return task
-
-
-def _spaces(task: Task) -> str:
-    """In words, and without bounds, which parameters may move."""
-    parts = ", ".join(
-        f"{'/'.join(map(str, part.path))}{part.shape} as {part.size} features"
-        for part in task.observations.parts
-    )
-    return f"{parts}, with choices {task.actions.choices} and {task.actions.numbers} number(s)"
 
 
 def check_count(name: str, value: Any) -> None:

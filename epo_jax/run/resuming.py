@@ -85,8 +85,8 @@ def resumed(
     per_device = fresh.per_device
     if per_device is not None:
         _check_size(hosts, trainer, per_device, checkpoint)
-        if not trainer.env.on_host:  # or the episodes under way are gone
-            per_device = _own_episodes(hosts, folder, per_device, checkpoint) or per_device
+        if own := _own_episodes(hosts, folder, per_device, checkpoint):
+            per_device = trainer.with_new_episodes(own, per_device) if trainer.env.on_host else own
     return jax.tree.map(_placed, stored.replace(per_device=per_device), fresh)
 
 

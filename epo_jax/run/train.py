@@ -60,7 +60,7 @@ def train(
     checkpoint_seconds: float = 60.0,
     track: Sequence[str] = (),
 ) -> Result:
-    """Run a `Config` or an `ESConfig` on `devices`, by default all of them.
+    """Run a config of any algorithm on `devices`, by default all of them.
 
     With `run_dir` the run is saved every `checkpoint_seconds`, the same call resumes it, and
     `track` may list "tensorboard" and "wandb". `callback` gets each generation's metrics, and

@@ -55,7 +55,8 @@ def _calls(trainer: Trainer) -> Calls:
     if config.optimizer is not None:
         one_device = trainer.replace(devices=1, code=())  # as an argument, so its trace is kept
         state = jax.eval_shape(type(trainer).init, one_device, np.zeros(2, np.uint32))
-        calls["optimizer"] = lambda: _optimizer_steps(config, state.policy.params["actor"])
+        shapes = state.policy.params.get("actor", state.policy.params)
+        calls["optimizer"] = lambda: _optimizer_steps(config, shapes)
     return calls
 
 

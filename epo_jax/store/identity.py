@@ -82,7 +82,12 @@ def conflicts(stored: Identity, asked: Identity) -> Iterator[str]:
         return
     theirs, ours = ({"key": x["key"], "init": x["init"]} | settled(x) for x in (stored, asked))
     code = stored.get("code", {})
+    # What was None as the run was written, and had a value chosen, may be None again.
+    filled = differences(stored["config"], stored["config"] | stored.get("chosen", {}))
+    open_ones = {name for name, written, _ in filled if written is None}
     for name, old, new in differences(theirs, ours):
+        if new is None and name in open_ones:
+            continue
         part = name.removesuffix(".$python").removesuffix(".class")
         renamed = name.endswith(".$python") and part in code
         # Params are compared as the environment gets them, however they were spelt.

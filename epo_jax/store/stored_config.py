@@ -108,8 +108,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _is_code(value: Any) -> bool:
-    """An optimiser is a tuple of functions, and an environment may be a dataclass."""
-    return callable(value) or hasattr(value, "update") or hasattr(value, "reset")
+    """An optimiser is a tuple of functions, and an environment or a policy may be a dataclass."""
+    return callable(value) or any(hasattr(value, name) for name in ("update", "reset", "act"))
 
 
 def _decoded(value: Any, name: str) -> Any:

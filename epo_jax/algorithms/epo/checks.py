@@ -11,11 +11,11 @@ import numpy as np
 from epo_jax.addons import Context
 from epo_jax.addons.group import AddOns
 from epo_jax.agents.policy import Policy
-from epo_jax.algorithms.common import check_fit
+from epo_jax.algorithms.common import check_fit, largest_divisor
 from epo_jax.algorithms.epo.config import Config
 from epo_jax.algorithms.epo.defaults import NOT_WITH_TRAITS
 from epo_jax.algorithms.epo.plan import Plan
-from epo_jax.algorithms.epo.sizing import check_memory_of, largest_divisor
+from epo_jax.algorithms.epo.sizing import check_memory_of
 from epo_jax.algorithms.epo.state import first_state
 from epo_jax.algorithms.starting import try_modules
 from epo_jax.algorithms.trainer import Calls
@@ -142,11 +142,8 @@ def _addons(plan: Plan) -> Calls:
         batch = batch.replace(
             value=batch.reward, advantage=batch.reward, scaled_advantage=batch.reward
         )
-        return (
-            policy,
-            batch,
-            policy.agent.unroll(policy.params, policy.genome, rollout.memory, steps),
-        )
+        outputs = policy.agent.unroll(policy.params, policy.genome, rollout.memory, steps)
+        return policy, batch, outputs
 
     shapes = jax.eval_shape(example)
 
@@ -158,7 +155,9 @@ def _addons(plan: Plan) -> Calls:
             context = Context(policy, jnp.zeros((), jnp.int32), small.shape, None)
             states = {name: fixed_numbers(group.init(name, key, context))}
             states, batch = group.on_rollout(states, batch, key, context)
-            whole = small.minibatches.take(jnp.arange(_TRIAL_ENVS), (batch, outputs))
+            views = ((batch.trajectory.observation, outputs.encoded),) * plan.addons.views
+            whole = batch.replace(views=views), outputs
+            whole = small.minibatches.take(jnp.arange(_TRIAL_ENVS), whole)
             return (
                 [getattr(group.members[name], field) for field in _ATTRIBUTES],
                 batch.reward,

@@ -7,7 +7,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from jax import Array
 
-from epo_jax.addons import SPR, AddOn, Augment, Curiosity, Diversity, ShrinkAndPerturb
+from epo_jax.addons import SPR, VAE, AddOn, Augment, Curiosity, Diversity, ShrinkAndPerturb
+from epo_jax.agents.option_critic import Options
 from epo_jax.algorithms.common import AgentSettings
 from epo_jax.algorithms.epo import defaults
 from epo_jax.envs import Task
@@ -32,6 +33,7 @@ from epo_jax.settings import (
 
 # The run has groups of weights, or losses, by these names.
 _TAKEN = ("actor", "critic", "encoder", "critic_encoder", "genes", "policy", "value", "spread")
+_VAE_LATENTS = 128
 
 
 class Config(AgentSettings):
@@ -90,6 +92,8 @@ class Config(AgentSettings):
     """Whether an actor and a critic that both have an encoder use the same one."""
     freeze_encoder: bool = False
     """Whether encoders keep the weights that they start with."""
+    options: Options | None = None
+    """The option-critic, in place of one policy for each gene."""
     temperature: NonNegative = 1.0
     """Above 1 sampled actions are more random, below 1 less, and at 0 greedy."""
 
@@ -152,6 +156,8 @@ class Config(AgentSettings):
     """Random changes to the pictures that the networks learn from."""
     shrink_and_perturb: ShrinkAndPerturb | None = None
     """Periodic shrinking of the weights, with noise."""
+    vae: VAE | None = None
+    """Reconstruction losses on two augmented views. Networks without an encoder get one."""
     addons: Mapping[str, AddOn] | None = None
     """Your own add-ons, by name. Each one's loss is the metric `<name>_loss`."""
 
@@ -185,6 +191,8 @@ class Config(AgentSettings):
             role: network.where_auto(layer_norm=network.torso == "mlp")
             for role, network in (("actor", self.actor), ("critic", self.critic))
         }
+        if self.vae:
+            networks = {role: x.with_encoder(_VAE_LATENTS) for role, x in networks.items()}
         config = self.where_auto(**learner, **defaults.population(self))
         return AgentSettings.resolved(
             dataclasses.replace(config, **networks, **defaults.addons(config))
@@ -229,7 +237,8 @@ class Config(AgentSettings):
         for name, addon in addons.items():
             if not isinstance(name, str) or not name.isidentifier():
                 raise ConfigError(f"addons has the name {name!r}. One like 'my_bonus' would work.")
-            if name in _TAKEN or name in self._addon_fields:
+            by_options = self.options and name in ("option", "termination")
+            if name in _TAKEN or name in self._addon_fields or by_options:
                 raise ConfigError(f"addons has the name {name!r}, which is taken. Use another.")
             if not isinstance(addon, AddOn):
                 raise ConfigError(

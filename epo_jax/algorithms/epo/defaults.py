@@ -4,6 +4,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from epo_jax.addons import Curiosity
+from epo_jax.algorithms.common import is_game_screen, only_picture
 from epo_jax.envs import Task
 from epo_jax.ops.genetics import Evolution
 from epo_jax.population.master import Master
@@ -53,9 +54,7 @@ def learner(config: "Config", env: Task) -> dict[str, Any]:
         # Entropy adds up over an action's parts, while each one's share in the advantage shrinks.
         "entropy_weight": 0.03 / math.sqrt(len(env.actions.choices) + env.actions.numbers),
     }
-    part, *others = env.observations.without(env.observations.mask).parts or env.observations.parts
-    if others or part.image is None or len(part.shape) < 3:
-        return chosen | {"epochs": 4, "gae_lambda": 0.95}
-    # In a game's picture most cells are nearly always 0, and statistics would blow up the rest.
-    normalize = not (part.bounded and part.scale == 1)
-    return chosen | {"epochs": 2, "gae_lambda": 0.7, "normalize_observations": normalize}
+    chosen["normalize_observations"] = not is_game_screen(env)
+    if only_picture(env):
+        return chosen | {"epochs": 2, "gae_lambda": 0.7}
+    return chosen | {"epochs": 4, "gae_lambda": 0.95}

@@ -7,13 +7,12 @@ import numpy as np
 from jax import Array
 
 from epo_jax.agents.policy import Policy
-from epo_jax.algorithms.common import canonicalize, fault
+from epo_jax.algorithms.common import canonicalize, fault, generation_count
 from epo_jax.algorithms.epo import checks, screening, sizing
 from epo_jax.algorithms.epo.config import Config
 from epo_jax.algorithms.epo.hooks import end_generation
 from epo_jax.algorithms.epo.learning import learn, trainable
 from epo_jax.algorithms.epo.plan import Plan
-from epo_jax.algorithms.epo.record import challenge
 from epo_jax.algorithms.epo.screening import Weights
 from epo_jax.algorithms.epo.state import (
     EPOState,
@@ -24,11 +23,14 @@ from epo_jax.algorithms.epo.state import (
     split_addons,
 )
 from epo_jax.algorithms.epo.targets import estimate
+from epo_jax.algorithms.observing import count_losses, observe
+from epo_jax.algorithms.record import challenge
 from epo_jax.algorithms.trainer import Calls, Metrics, State
 from epo_jax.data.batch import Batch
 from epo_jax.data.rollout import collect
 from epo_jax.envs import info
 from epo_jax.ops.randomness import generation_key, split_keys
+from epo_jax.ops.trees import where
 from epo_jax.population.fitness import Finished
 from epo_jax.population.pool import gene_spread
 from epo_jax.population.protocol import Moment
@@ -49,7 +51,7 @@ class EPO(Plan):
         resolved = canonicalize(config, **sizes, **config.conditioned_networks)
         trainer = cls(resolved, env, np.int32(0), devices, (), envs, minibatches)  # type: ignore[arg-type]
         checks.check_plan(trainer, memory)
-        generations = sizing.generation_count(config, trainer.steps_per_generation)
+        generations = generation_count(config.total_steps, trainer.steps_per_generation)
         return trainer.replace(generations=generations)
 
     def init(self, key: Array, start: Policy | None = None) -> EPOState:
@@ -87,18 +89,20 @@ class EPO(Plan):
         scores, tally, rollout, scored = self.scoring.score(
             scores, tally, rollout, trajectory, start_key
         )
-        record, block = challenge(self, state.record, shared.block, state.policy, finished.returns)
-        lost, loss_streak, env_fault = screening.count_losses(self, shared.loss_streak, trajectory)
+        alike = reported.sum() if self.same_starts else 1
+        record, block = challenge(state.record, shared.block, state.policy, finished.returns, alike)
+        lost, loss_streak, env_fault = count_losses(self, shared.loss_streak, trajectory)
 
         # Estimate advantages, and learn.
         batch = population.relabel(policy, batch, config.gae_lambda, relabel_key)
         valuing = self.critic_average.valuing(learner.average_critic, policy)
-        batch, critic_memory = estimate(self, valuing, batch)
-        rollout = rollout.replace(memory=rollout.memory | critic_memory)
+        batch, replayed = estimate(self, valuing, batch)
+        memory = where(rollout.time > 0, rollout.memory | replayed, rollout.memory)
+        rollout = rollout.replace(memory=memory)  # the critic's has not kept up with acting
         policy, addons, learner, losses = learn(
             self, policy, addons, learner, batch, learn_key, generation
         )
-        policy = screening.observe(self, policy, trajectory)
+        policy = observe(self, policy, population.typical(policy.genome, trajectory.observation))
 
         # Evolve.
         moment = Moment(generation, (generation + 1) / self.generations, scores, scored)

@@ -9,6 +9,7 @@ from jax import Array
 from epo_jax.addons import Context
 from epo_jax.addons.group import AddOns
 from epo_jax.agents.actor_critic import ActorCritic
+from epo_jax.agents.option_critic import OptionCritic
 from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.epo.averaging import AveragedCritic, LatestCritic
 from epo_jax.algorithms.epo.config import Config
@@ -42,19 +43,23 @@ class Plan(Trainer, abc.ABC):
 
     @property
     def agent_settings(self) -> dict[str, Any]:
-        return super().agent_settings | {"temperature": self.config.temperature}
+        settings = super().agent_settings | {"temperature": self.config.temperature}
+        if options := self.config.options:
+            settings |= {"option_cost": options.cost, "option_entropy": options.entropy_weight}
+        return settings
 
     @property
     def new_agent(self) -> ActorCritic:
         config = self.config
         low, high = jnp.array(config.value_range or (0, 0), jnp.float32)
         bins = config.value_bins if config.value_loss == "hl_gauss" else 1
-        return actor_only(config, self.env, self.population.own_noise).replace(
+        agent = actor_only(config, self.env, self.population.own_noise).replace(
             critic=Critic(config.critic, bins),
             value_range=ValueRange(low, high, fixed=config.value_range is not None),
             temperature=jnp.asarray(config.temperature),
             share_encoder=config.share_encoder,
         )
+        return OptionCritic.of(agent, config.options) if config.options else agent
 
     @property
     def population(self) -> Population:

@@ -3,62 +3,33 @@
 import math
 
 import jax
-import numpy as np
 
-from epo_jax.algorithms.common import check_memory, weights_of
+from epo_jax.algorithms import common
+from epo_jax.algorithms.common import BYTES_A_WEIGHT, check_memory, weights_of
 from epo_jax.algorithms.epo.config import Config
 from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.population import novelty
 from epo_jax.settings import ConfigError
 
 _USUAL_EPOCHS, _USUAL_BINS = 16, 256
-_BYTES_A_WEIGHT = 4 * 9  # float32, with its gradient, two moments, and the copies that a run keeps
-
-
-def largest_divisor(number: int, limit: int) -> int:
-    limit = limit if limit > 0 and number % limit == 0 else min(limit, 2**20)  # stay quick
-    return next(size for size in range(max(1, min(limit, number)), 0, -1) if number % size == 0)
 
 
 def envs_per_gene(config: Config, devices: int) -> int:
-    unit = config.pool_size * devices
-    envs = math.ceil((config.num_envs or 64) / unit)
-    if config.num_envs not in (None, envs * unit):
-        raise ConfigError(
-            f"num_envs={config.num_envs} must be a multiple of {unit}: num_genes="
-            f"{config.pool_size} on each of {devices} device(s). num_envs={envs * unit} would work."
-        )
-    return envs
+    why = f"num_genes={config.pool_size} on each of {devices} device(s)"
+    return common.envs_each(config.num_envs, 64, config.pool_size * devices, why)
 
 
 def minibatch_count(config: Config, envs: int) -> int:
-    count, things = (
-        (envs, "sequences") if config.needs_sequences else (envs * config.rollout_length, "steps")
-    )
     usual = 4 if config.muon else 8  # a step of Muon's costs more, and goes further
-    minibatches = largest_divisor(count, config.minibatches or usual)
-    if config.minibatches not in (None, minibatches):
-        raise ConfigError(
-            f"minibatches={config.minibatches} must divide the {count} {things} of one gene on one "
-            f"device in a generation. minibatches={minibatches} would work."
-        )
-    return minibatches
-
-
-def generation_count(config: Config, steps_each: int) -> np.int32:
-    generations = max(1, config.total_steps // steps_each)
-    if generations > (most := np.iinfo(np.int32).max):
-        raise ConfigError(
-            f"total_steps={config.total_steps} is more generations than can be counted. "
-            f"At most {most * steps_each} would work."
-        )
-    return np.int32(generations)
+    count = envs if config.needs_sequences else envs * config.rollout_length
+    things = "sequences" if config.needs_sequences else "steps"
+    return common.minibatch_count(config.minibatches, usual, count, f"{things} of one gene")
 
 
 def check_memory_of(plan: Plan, memory: float, modules: dict[str, int]) -> None:
     """`modules` has the number of weights in each of the user's."""
     config = plan.config
-    needs = _bytes_by_setting(plan) | {name: _BYTES_A_WEIGHT * n for name, n in modules.items()}
+    needs = _bytes_by_setting(plan) | {name: BYTES_A_WEIGHT * n for name, n in modules.items()}
     fixed, per_env = sum(needs.values()), _bytes_for_each_env(plan)
     if fixed + per_env * plan.envs <= memory:
         return
@@ -86,7 +57,7 @@ def _bytes_by_setting(plan: Plan) -> dict[str, float]:
     config, features = plan.config, plan.env.observations.size
     bins = config.value_bins if config.value_loss == "hl_gauss" else 1
     steps = plan.envs * config.pool_size * config.rollout_length
-    each, actor_width = _BYTES_A_WEIGHT, max(config.actor.widths)
+    each, actor_width = BYTES_A_WEIGHT, max(config.actor.widths)
     film = "film" in (config.actor.conditioning, config.critic.conditioning)
     gene_rows = steps if config.sampled_latents else config.pool_size
     needs = {
@@ -96,6 +67,9 @@ def _bytes_by_setting(plan: Plan) -> dict[str, float]:
         + 12 * max(bins - _USUAL_BINS, 0) * steps / plan.minibatch_count,
         "gene_size": each * config.gene_size * (2 * actor_width + 4 * config.gene_size * film)
         + 12 * config.gene_size * gene_rows,
+        "options": (config.options.count - 1 if config.options else 0)
+        * (bins + plan.env.actions.size)
+        * (each * actor_width + 12 * steps / plan.minibatch_count),
         "num_genes": 4 * config.pool_size**2,  # tournaments
         # Only what the extra ones add, or these would hide that there are too many environments.
         "fitness_episodes": 8 * (config.fitness_episodes - 1) * steps,

@@ -9,23 +9,23 @@ from jax import Array
 from epo_jax.agents.policy import Policy
 from epo_jax.agents.protocol import Memory
 from epo_jax.agents.trajectory import Trajectory
+from epo_jax.algorithms.common import largest_divisor
 from epo_jax.algorithms.epo.plan import Plan
-from epo_jax.algorithms.epo.sizing import largest_divisor
 from epo_jax.data.batch import Batch
 from epo_jax.ops.advantages import gae
 
 
 def estimate(plan: Plan, policy: Policy, batch: Batch) -> tuple[Batch, Memory]:
-    """All in reward units. Also returns a recurrent critic's memory for the next rollout."""
+    """All in reward units. Also returns the recurrent states that valuing ended with."""
     config, steps, population = plan.config, batch.trajectory, plan.population
     policy = policy.replace(
         agent=policy.agent.for_valuing(), genome=population.by_column(policy.genome)
     )
     terminated = steps.terminated if config.bootstrap_truncated else steps.ended_itself
-    values, memories = _values(policy, batch, plan.minibatches.per_epoch)
+    values, arrivals, memories = _values(policy, batch, plan.minibatches.per_epoch)
     # Elsewhere the next observation is the next step's, whose value is known, or is not needed.
     unknown = (steps.truncated & ~terminated).at[-1].set(True)
-    next_values = _fill_in(policy, jnp.roll(values, -1, axis=0), unknown, steps, memories)
+    next_values = _fill_in(policy, jnp.roll(arrivals, -1, axis=0), unknown, steps, memories)
     # A lost step says nothing, for better or worse: it is worth what the critic expected.
     lost = steps.lost > 0
     rewards, terminated = jnp.where(lost, values, batch.reward), terminated | lost
@@ -35,8 +35,11 @@ def estimate(plan: Plan, policy: Policy, batch: Batch) -> tuple[Batch, Memory]:
     return batch.replace(value=values, advantage=advantages), last
 
 
-def _values(policy: Policy, batch: Batch, pieces: int) -> tuple[Array, Memory]:
-    """In pieces of about a minibatch, so that valuing needs no more memory than learning."""
+def _values(policy: Policy, batch: Batch, pieces: int) -> tuple[Array, Array, Memory]:
+    """Each step's value, the one that the step before bootstraps from, and the memory after it.
+
+    In pieces of about a minibatch, so that valuing needs no more memory than learning.
+    """
     length = len(batch.reward)
     size = largest_divisor(length, length // pieces)
 
@@ -44,10 +47,11 @@ def _values(policy: Policy, batch: Batch, pieces: int) -> tuple[Array, Memory]:
         steps = jax.tree.map(lambda x: _rows(x, piece * size, size), batch.trajectory)
         outputs = policy.agent.unroll(policy.params, policy.genome, memory, steps)
         memory = memory | {name: x[-1] for name, x in outputs.memory.items()}
-        return memory, (policy.value_range.decode(outputs.critic), outputs.memory)
+        return memory, (policy.value_range.decode(outputs.critic), outputs.arrival, outputs.memory)
 
     found = jax.lax.scan(value, batch.first_memory, jnp.arange(length // size))[1]
-    return jax.tree.map(lambda x: x.reshape(length, *x.shape[2:]), found)
+    values, arrivals, memories = jax.tree.map(lambda x: x.reshape(length, *x.shape[2:]), found)
+    return values, values if arrivals is None else arrivals, memories
 
 
 def _rows(x: Array, start: Array, count: int) -> Array:

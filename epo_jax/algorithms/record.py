@@ -6,9 +6,9 @@ each with its standard error.
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from epo_jax.agents.policy import Policy
-from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.algorithms.trainer import Record
 from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.trees import where
@@ -18,12 +18,14 @@ _ERRORS = 3.0  # one outlier moves a mean by one standard error, so it can set n
 
 
 def challenge(
-    plan: Plan, record: Record, block: RunningMoments, policy: Policy, returns: RunningMoments
+    record: Record, block: RunningMoments, policy: Policy, returns: RunningMoments, alike: ArrayLike
 ) -> tuple[Record, RunningMoments]:
-    """Add the `returns` that `policy` has just had to the `block` that is being filled."""
+    """Add the `returns` that `policy` has just had to the `block` that is being filled.
+
+    Each start has been played `alike` times.
+    """
     block = block.merge(returns.mean - block.mean, returns.variance, returns.count)
-    genes = plan.population.reported(policy.genome).sum()
-    starts = block.count / (genes if plan.same_starts else 1)
+    starts = block.count / alike
     full = starts >= _BLOCK
     margin = _ERRORS * jnp.sqrt(block.variance / jnp.maximum(starts, 1))
     stands = jnp.where(full, block.mean + margin < record.lower_bound, record.stands)
