@@ -19,6 +19,7 @@ from epo_jax.algorithms.epo.config import Config
 from epo_jax.algorithms.es.config import Episode, ESConfig
 from epo_jax.algorithms.pretrain.config import PretrainConfig
 from epo_jax.algorithms.sac.config import SACConfig
+from epo_jax.analysis.comparison import Comparison, compare
 from epo_jax.envs import Environment, TimeStep
 from epo_jax.interop.exporting import export
 from epo_jax.interop.importing import import_torch
@@ -30,10 +31,12 @@ from epo_jax.population.traits import Traits
 from epo_jax.presets import preset
 from epo_jax.run.building import build
 from epo_jax.run.evaluate import evaluate
-from epo_jax.run.loading import load
+from epo_jax.run.loading import load, load_policy
 from epo_jax.run.loop import NonFiniteError
+from epo_jax.run.sweeps import sweep
 from epo_jax.run.train import Result, train
 from epo_jax.settings import ConfigError
+from epo_jax.store.policy_file import save
 from epo_jax.viz.plots import plot
 from epo_jax.viz.reconstructions import plot_reconstructions
 from epo_jax.viz.rendering import render
@@ -45,6 +48,7 @@ __all__ = [
     "AddOnOutput",
     "AddOnState",
     "Augment",
+    "Comparison",
     "Config",
     "ConfigError",
     "Context",
@@ -69,14 +73,18 @@ __all__ = [
     "TimeStep",
     "Traits",
     "build",
+    "compare",
     "evaluate",
     "export",
     "import_torch",
     "load",
+    "load_policy",
     "plot",
     "plot_reconstructions",
     "preset",
     "render",
+    "save",
+    "sweep",
     "train",
     "wrappers",
 ]

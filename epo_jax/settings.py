@@ -89,7 +89,7 @@ class Settings:
     __dataclass_fields__: typing.ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)
         names = [field.name for field in dataclasses.fields(cls)]
         traced = [name for name in names if _is_traced(hints(cls)[name])]
         static = [name for name in names if name not in traced]
@@ -117,6 +117,12 @@ class Settings:
                 value = _checked(field.name, value, hint, field.default)
             object.__setattr__(self, field.name, value)
 
+    def __repr__(self) -> str:
+        """With only what differs from the defaults."""
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        shown = [f"{field.name}={x!r}" for field, x in values if repr(x) != repr(field.default)]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
     def where_auto(self, **values: Any) -> Self:
         """With each of `values` whose field is still "auto"."""
         chosen = {name: value for name, value in values.items() if is_auto(getattr(self, name))}
@@ -140,6 +146,12 @@ def is_built_in(settings: Settings) -> bool:
 def is_tracer(tree: Any) -> bool:
     """Whether any leaf is being traced, so that its value cannot be read."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_concrete(*values: Any) -> bool:
+    """Whether each is an array with numbers in it, and no tracer, shape or other placeholder."""
+    arrays = all(isinstance(x, np.ndarray | np.generic | jax.Array) for x in values)
+    return arrays and not is_tracer(values)
 
 
 hints: Callable[[type], dict[str, Any]] = functools.cache(

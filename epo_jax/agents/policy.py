@@ -1,5 +1,6 @@
 """`Policy`: a trained agent, as users call it."""
 
+import math
 from typing import Any
 
 import jax
@@ -78,6 +79,17 @@ class Policy(struct.PyTreeNode):
     @property
     def value_range(self) -> ValueRange:
         return self.agent.value_range
+
+    def __repr__(self) -> str:
+        batch = getattr(self.fittest, "shape", ())
+        weights = sum(getattr(x, "size", 0) for x in jax.tree.leaves(self.params))
+        facts = [f"batch={batch}"] * bool(batch) + [f"features={self.env.observations.size}"]
+        facts += [
+            f"actions={self.env.actions.size}",
+            f"weights={weights // max(math.prod(batch), 1)}",
+        ]
+        facts += [f"genes={self.num_genes}"] if np.ndim(self.genes) >= 2 else []
+        return f"Policy({', '.join(facts)})"
 
     def _arrays(self, obs: Any, role: str) -> list[Any]:
         space = self.env.observations

@@ -41,6 +41,15 @@ def muon(rate: ArrayLike, decay: ArrayLike) -> optax.GradientTransformation:
     )
 
 
+def gradient_norms(gradients: dict[str, Any], flat: bool = False) -> dict[str, Array]:
+    """As metrics. Where they are computed as clipping does, `flat` for AdamW, they cost nothing."""
+
+    def norm(group: Any) -> Array:
+        return optax.tree.norm(_ravel_like(ravel_pytree(group)[0], group) if flat else group)
+
+    return {f"gradient_norm/{name}": norm(x).astype(jnp.float32) for name, x in gradients.items()}
+
+
 def _on_one_vector(inner: optax.GradientTransformation) -> optax.GradientTransformation:
     """As `optax.flatten`: a few kernels to compile and launch, and not a few for every layer."""
 

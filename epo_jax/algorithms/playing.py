@@ -61,7 +61,7 @@ class Playing(Trainer, abc.ABC):
         finished = Finished.of(steps, jnp.array(True), self.axis)
         lost, streak, fault = count_losses(self, tally.loss_streak, steps)
         scores = tally.scores.with_latest(finished)
-        metrics = {"episode_return": scores.episode_return, "lost_episodes": lost, "fault": fault}
+        metrics = scores.metrics(finished) | {"lost_episodes": lost, "fault": fault}
         metrics |= info.means(steps.info, steps.finished, self.axis)
         return Played(rollout, steps, finished, Tally(scores, streak), metrics)
 

@@ -53,6 +53,9 @@ class State[Shared, PerDevice](struct.PyTreeNode):
     def best_return(self) -> Array:
         return self.record.episode_return
 
+    def __repr__(self) -> str:
+        return f"State(generation={self.generation}, policy={self.policy!r})"
+
 
 AnyState = State[Any, Any]
 

@@ -7,7 +7,6 @@ import inspect
 import os
 import sys
 import time
-import typing
 import warnings
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,18 +16,18 @@ import tyro
 from tyro.conf import Positional
 
 import epo_jax
-from epo_jax.algorithms import config_class
 from epo_jax.cli import flags
+from epo_jax.cli.configs import Algorithm, config_of
 from epo_jax.envs import imported
 from epo_jax.envs.config import adapter
 from epo_jax.envs.imported import Library
 from epo_jax.presets import Recipe
+from epo_jax.run import sweeps
 from epo_jax.run.interrupts import leave_now
+from epo_jax.run.train import Request
 from epo_jax.settings import ConfigError, suggest
-from epo_jax.store import identity
-from epo_jax.store.stored_config import from_json, read_json
+from epo_jax.store.folder import CONFIG
 
-Algorithm = Literal["epo", "es", "sac", "pretrain"]
 Flags: Any = flags.flags_class()
 
 
@@ -37,7 +36,10 @@ def train(
     env: Positional[str | None] = None,
     seed: int = 0,
     seeds: int | None = None,
+    sweep: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = (),
+    together: bool | None = None,
     run_dir: Path | None = None,
+    init: Path | None = None,
     config: Path | None = None,
     algorithm: Algorithm | None = None,
     recipe: Recipe = "default",
@@ -50,31 +52,42 @@ def train(
         env: An id that `epo-jax envs` lists, or my_module:MyClass.
         seed: The random seed, or the first of several.
         seeds: Train this many seeds, each in a folder seed-N inside the run's.
+        sweep: NAME=A,B,... trains with each value. Given several times, with each combination.
+        together: Whether seeds and floats share one vmap. The default is so on an accelerator.
+        init: A run's folder, or a saved policy, to start from.
         run_dir: Where to save, and what to resume. The default is a new folder in runs.
-        config: A JSON file of settings, or a run's config.json.
+        config: A JSON, YAML or TOML file of settings, or a run's config.json.
         algorithm: The default is the config file's, "es" with --variant, and else "epo".
         recipe: The preset's recipe, for "epo".
         track: Where else to send the metrics.
         checkpoint_seconds: The time between checkpoints.
     """
-    chosen = _config(env, config, algorithm, recipe, flags.given(settings))
     if seeds is not None and seeds < 1:
         raise ConfigError(f"--seeds {seeds} must be at least 1.")
-    name = "".join(c if c.isalnum() else "-" for c in chosen.env)
+    given = flags.given(settings)
+    configs = {
+        labels: config_of(env, config, algorithm, recipe, [given, swept])
+        for labels, swept in sweeps.combinations(flags.swept(sweep))
+    }
+    start = init and _start(init, env)
+    name = "".join(c if c.isalnum() else "-" for c in next(iter(configs.values())).env)
     root = run_dir or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    for number in range(seed, seed + (seeds or 1)):
-        folder = root if seeds is None else root / f"seed-{number}"
-        options: Any = {"run_dir": folder, "track": track, "checkpoint_seconds": checkpoint_seconds}
-        try:
-            result = epo_jax.train(chosen, jax.random.key(number), **options)
-        except KeyboardInterrupt:
-            print(f"epo-jax: interrupted. --run-dir {root} resumes the run.", file=sys.stderr)
-            raise
-        if chosen.learns_encoder_alone:
-            print(f"{folder}: an encoder")
-            continue
-        cap = getattr(chosen, "max_episode_steps", None)
-        _report(folder, epo_jax.evaluate(result.policy, jax.random.key(0), max_episode_steps=cap))
+    members = sweeps.members_of(configs, range(seed, seed + (seeds or 1))) if seeds or sweep else []
+    request = Request(None, start, checkpoint_seconds, track)
+    try:
+        if members:
+            results = sweeps.train_all(members, request, root, together, progress=True)
+        else:
+            options = request._asdict()
+            results = [epo_jax.train(configs[()], jax.random.key(seed), run_dir=root, **options)]
+    except KeyboardInterrupt:
+        print(f"epo-jax: interrupted. --run-dir {root} resumes the run.", file=sys.stderr)
+        raise
+    runs = [(x.folder(root), x.config) for x in members] or [(root, configs[()])]
+    for (folder, chosen), result in zip(runs, results, strict=True):
+        _report_run(folder, chosen, result)
+    if diverged := sum(result.metrics["fault"].any() for result in results):
+        sys.exit(f"epo-jax: {diverged} of {len(results)} runs diverged.")
 
 
 def evaluate(
@@ -89,7 +102,7 @@ def evaluate(
     """Print the mean return of greedy episodes.
 
     Args:
-        run_dir: A run's folder, or a folder of seeds.
+        run_dir: A run's folder, a folder of runs, or a saved policy.
         episodes: How many to play.
         seed: The random seed of the episodes.
         gene: The gene to play. The default is the master, or else the fittest.
@@ -97,21 +110,54 @@ def evaluate(
         max_episode_steps: Where an episode is cut short. The default follows the time limit.
         env: An id, in place of the run's own.
     """
-    for folder in sorted(run_dir.glob("seed-*")) or [run_dir]:
+    below = [] if (run_dir / CONFIG).exists() else sorted(run_dir.rglob("seed-*"))
+    for folder in below or [run_dir]:
         policy, key = _policy(folder, best, env), jax.random.key(seed)
         _report(folder, epo_jax.evaluate(policy, key, episodes, gene, max_episode_steps))
 
 
-def plot(runs: Positional[list[Path]], out: Path | None = None) -> None:
+def compare(
+    runs: Positional[list[Path]],
+    metric: str | None = None,
+    json: bool = False,
+    out: Path | None = None,
+    seed: int = 0,
+) -> None:
+    """Print interquartile means with intervals, and the chance that one entry beats another.
+
+    Args:
+        runs: Folders of seeds, or a sweep's folder.
+        metric: What to score. The default is eval_return if all have it, or episode_return.
+        json: Print JSON, and no table.
+        out: A figure to write as well.
+        seed: The random seed of the bootstrap.
+    """
+    found = epo_jax.compare(runs, jax.random.key(seed), metric)
+    if out:
+        found.figure().savefig(out)
+    print(found.to_json() if json else found)
+
+
+def plot(
+    runs: Positional[list[Path]],
+    out: Path | None = None,
+    metrics: list[str] | None = None,
+    labels: list[str] | None = None,
+    smooth: float = 0.0,
+) -> None:
     """Draw learning curves.
 
     Args:
-        runs: Runs, or folders of seeds, to overlay.
+        runs: Runs, folders of seeds, or a sweep's folder.
         out: The picture to write. The default is plot.png in the first folder.
+        metrics: The panels. The default is the usual ones, and the genes'.
+        labels: A name for each curve.
+        smooth: The share of a run that a moving average spans.
     """
     if not runs:
         raise ConfigError("plot needs a run's folder.")
-    epo_jax.plot(runs, out := out or runs[0] / "plot.png")
+    out = out or runs[0] / "plot.png"
+    epo_jax.plot(runs, out, metrics=metrics, labels=labels, smooth=smooth)
     print(out)
 
 
@@ -135,7 +181,7 @@ def render(
         frames: The most steps to draw.
         env: An id, in place of the run's own.
     """
-    out = out or run_dir / "policy.gif"
+    out = out or _beside(run_dir, "policy.gif")
     epo_jax.render(_policy(run_dir, best, env), jax.random.key(seed), out, gene, frames)
     print(out)
 
@@ -147,16 +193,33 @@ def export(
     best: bool = False,
     env: str | None = None,
 ) -> None:
-    """Write the policy as a file that needs only JAX to run.
+    """Write the policy as ONNX, or as a file that needs only JAX to run.
 
     Args:
         run_dir: A run's folder.
-        out: The file to write. The default is policy.jaxexport in the folder.
+        out: The file to write, perhaps a .onnx. The default is policy.jaxexport in the folder.
         gene: The gene to keep. The default is the master, or else the fittest.
         best: Keep the best policy, not the last.
         env: An id, in place of the run's own.
     """
-    epo_jax.export(_policy(run_dir, best, env), out := out or run_dir / "policy.jaxexport", gene)
+    epo_jax.export(
+        _policy(run_dir, best, env), out := out or _beside(run_dir, "policy.jaxexport"), gene
+    )
+    print(out)
+
+
+def save(
+    run_dir: Positional[Path], out: Path | None = None, best: bool = False, env: str | None = None
+) -> None:
+    """Write the policy alone, for load_policy and --init.
+
+    Args:
+        run_dir: A run's folder.
+        out: The file to write. The default is policy.npz in the folder.
+        best: Keep the best policy, not the last.
+        env: An id, in place of the run's own.
+    """
+    epo_jax.save(_policy(run_dir, best, env), out := out or run_dir / "policy.npz")
     print(out)
 
 
@@ -189,7 +252,9 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _parse(arguments: list[str]) -> Any:
     """The chosen command, ready to call."""
-    commands: Any = {f.__name__: f for f in (train, evaluate, plot, render, export, envs)}
+    commands: Any = {
+        f.__name__: f for f in (train, evaluate, compare, plot, render, export, save, envs)
+    }
     name, *rest = arguments
     if name in ("-h", "--help"):
         lines = [f"  {key:10}{f.__doc__.split('.')[0]}" for key, f in commands.items()]
@@ -216,39 +281,30 @@ def _parse(arguments: list[str]) -> Any:
     return call
 
 
-def _config(
-    env: str | None,
-    file: Path | None,
-    algorithm: str | None,
-    recipe: Recipe,
-    changes: dict[str, Any],
-) -> Any:
-    stored = read_json(file) if file else {}
-    algorithm = algorithm or stored.get("algorithm")
-    if "epo_jax_format" in stored:  # a run's; one in format 1 lacks the later settings
-        stored = stored["config"] if "chosen" in stored else identity.settled(stored)
-        if file and env is None:
-            imported.check_stored(stored["env"], file.parent)
-    env, stored = (
-        env or stored.get("env"),
-        {k: v for k, v in stored.items() if k not in ("env", "algorithm")},
-    )
-    if not isinstance(env, str):
-        raise ConfigError("train needs an environment's id, as in: epo-jax train CartPole-v1")
-    algorithm = algorithm or ("es" if "variant" in stored | changes else "epo")
-    if algorithm not in (known := typing.get_args(Algorithm)):
-        raise ConfigError(f"algorithm={algorithm!r} is unknown. {suggest(algorithm, known)}")
-    if algorithm != "epo" and recipe != "default":
-        raise ConfigError(f"--recipe {recipe} is for --algorithm epo, not {algorithm}.")
-    config = epo_jax.preset(env, recipe) if algorithm == "epo" else config_class(algorithm)(env=env)
-    for layer in (stored, changes):
-        config = from_json(type(config), layer, config)
-    return config
+def _start(init: Path, env: str | None) -> epo_jax.Policy:
+    """A folder's own class is imported only where the command line names it."""
+    return _policy(init, False, env if imported.is_module_id(env) and init.is_dir() else None)
 
 
 def _policy(run_dir: Path, best: bool, env: str | None) -> epo_jax.Policy:
+    if run_dir.is_file():
+        return epo_jax.load_policy(run_dir, env)
     result = epo_jax.load(run_dir, env)
     return result.best_policy if best else result.policy
+
+
+def _report_run(folder: Any, config: Any, result: epo_jax.Result) -> None:
+    if result.metrics["fault"].any():
+        print(f"{folder}: diverged")
+    elif config.learns_encoder_alone:
+        print(f"{folder}: an encoder")
+    else:
+        cap = getattr(config, "max_episode_steps", None)
+        _report(folder, epo_jax.evaluate(result.policy, jax.random.key(0), max_episode_steps=cap))
+
+
+def _beside(source: Path, name: str) -> Path:
+    return source.with_suffix(Path(name).suffix) if source.is_file() else source / name
 
 
 def _report(folder: Path, returns: Any) -> None:

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import itertools
 import json
+import re
 import typing
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, NamedTuple
@@ -65,6 +66,21 @@ def given(flags: Any) -> dict[str, Any]:
                 raise ConfigError(f"--{group} is off, so --{group}.{name} has nothing to set.")
         place[name] = value
     return nested
+
+
+def swept(arguments: tuple[str, ...]) -> dict[str, list[Any]]:
+    """From each NAME=A,B,... A value with commas of its own goes in brackets."""
+    over: dict[str, list[Any]] = {}
+    for argument in arguments:
+        name, _, words = argument.partition("=")
+        if not words or (name := name.replace("-", "_")) in over:
+            raise ConfigError(
+                f"--sweep {argument} must name a setting once, with its values, such as "
+                "learning_rate=1e-3,3e-4."
+            )
+        values = re.findall(r"(?:\[.*?\]|\{.*?\}|[^,])+", words)
+        over[name] = [_value(word.strip()) for word in values]
+    return over
 
 
 def _flag(setting: Setting, kinds: list[Any]) -> Any:

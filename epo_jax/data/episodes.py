@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from epo_jax.agents.policy import Policy, decide
 from epo_jax.agents.trajectory import cause_of_loss
 from epo_jax.envs import Task
 from epo_jax.ops.linalg import finite_rows
@@ -70,6 +71,15 @@ def play(
     watcher = watcher or Watcher()
     games = advance(env, act, keys, watcher, begin(env, act, keys, watcher), 0, cap)
     return games.progress, games.seen
+
+
+def play_greedily(
+    policy: Policy, key: Array, episodes: int, gene: Any, cap: Any, watcher: Watcher | None = None
+) -> tuple[Progress, Any]:
+    def act(features: Array, memory: Any, rewards: Array) -> tuple[Array, Any]:
+        return decide(policy, features, memory, None, gene, rewards)
+
+    return play(policy.env, act, jax.random.split(key, episodes), cap, watcher)
 
 
 def begin(env: Task, act: Act, keys: Array, watcher: Watcher) -> Games:

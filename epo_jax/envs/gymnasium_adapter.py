@@ -25,7 +25,7 @@ from epo_jax.envs.protocol import Environment, TimeStep
 from epo_jax.envs.task import Task, one_step
 from epo_jax.envs.wrapping import Wrapper, innermost
 from epo_jax.fingerprints import digest
-from epo_jax.settings import ConfigError, is_tracer, suggest
+from epo_jax.settings import ConfigError, suggest
 
 _hosts: dict[tuple[Any, ...], tuple[Host, Any]] = {}  # a new host would compile everything anew
 
@@ -121,8 +121,9 @@ class HostTask(Task):
 
         jax.debug.callback(close, innermost(self.environment, states)[1], after)
 
-    def typed(self, action: Any) -> Any:
-        return action if is_tracer(action) else self.host.typed(action)
+    @property
+    def host_types(self) -> list[str]:
+        return [x.dtype.name for x in jax.tree.leaves(self.host.examples.action)]
 
     def description(self) -> dict[str, Any]:
         return super().description() | gymnasium_copies.settings(self.host.makers[0])

@@ -24,6 +24,14 @@ class Playground(Physics):
     def __init__(self, env: Any) -> None:
         super().__init__(env, env._config.episode_length, env._config.get("action_repeat", 1))
 
+    @property
+    def mj_model(self) -> Any:
+        return self.env.mj_model
+
+    def pose(self, physics: Any) -> tuple[Array, Array]:
+        """Each geom's position and rotation, for films."""
+        return physics.data.geom_xpos, physics.data.geom_xmat.reshape(-1, 3, 3)
+
 
 class Warp(Playground):
     """Warp keeps the contacts of all environments in buffers that have no batch axis.
@@ -36,13 +44,18 @@ class Warp(Playground):
         return _batched_arrays(physics), observation
 
     def step(self, key: Array, arrays: Any, action: Array) -> tuple[Any, TimeStep]:
+        physics, step = super().step(key, self._whole(arrays), action)
+        return _batched_arrays(physics), step
+
+    def pose(self, arrays: Any) -> tuple[Array, Array]:
+        return super().pose(self._whole(arrays))
+
+    def _whole(self, arrays: Any) -> Any:
         kept = iter(arrays)
-        physics = jax.tree.map_with_path(
+        return jax.tree.map_with_path(
             lambda path, x: jnp.zeros(x.shape, x.dtype) if _is_buffer(path) else next(kept),
             _shapes(self.env.reset),
         )
-        physics, step = super().step(key, physics, action)
-        return _batched_arrays(physics), step
 
 
 class StateAlone(TimeLimit):

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
@@ -19,6 +20,7 @@ from epo_jax.envs.protocol import Environment, TimeStep
 from epo_jax.envs.wrapping import SteadyTypes, Wrapper
 from epo_jax.fingerprints import Snapshot, fresh_copy
 from epo_jax.naming import static, stored
+from epo_jax.settings import ConfigError, is_tracer
 
 Adapter = Callable[[Any, Any], Environment]
 """From a library's instance and its params, to the protocol."""
@@ -109,9 +111,18 @@ class Task(struct.PyTreeNode):
     def close(self, states: Any, after: Array) -> None:
         """The same inside a compiled program, for these states, once `after` is computed."""
 
+    @property
+    def host_types(self) -> list[str] | None:
+        """The NumPy types of an action's arrays, if the library does not take JAX's."""
+        return None
+
     def typed(self, action: Any) -> Any:
         """An action in the types that the library's own `step` takes."""
-        return action
+        if self.host_types is None or is_tracer(action):
+            return action
+        arrays, structure = jax.tree.flatten(action)
+        pairs = zip(arrays, self.host_types, strict=True)
+        return jax.tree.unflatten(structure, [np.array(x, dtype)[()] for x, dtype in pairs])
 
     def _features(self, observation: Any) -> Array:
         features = self.observations.features(observation)
@@ -122,6 +133,27 @@ class Task(struct.PyTreeNode):
             return one_step(task.replace(snapshot=Snapshot.of(copy, None)))
 
         return self.replace(snapshot=Snapshot.of(self.snapshot.instance, play, self))
+
+
+class Spaces(Task):
+    """What a saved policy knows of its task: enough to act, but not to play."""
+
+    types: tuple[str, ...] | None = static(default=None)
+
+    @classmethod
+    def alone(
+        cls, observations: Observations, actions: Actions, reading: Reading, types: list[str] | None
+    ) -> Self:
+        fixed = observations, _absent, Snapshot.of(None, None), reading
+        return cls(None, actions, *fixed, types=None if types is None else tuple(types))
+
+    @property
+    def host_types(self) -> list[str] | None:
+        return None if self.types is None else list(self.types)
+
+
+def _absent(instance: None, params: None) -> Environment:
+    raise ConfigError("A saved policy has no environment. load_policy(path, env=...) gives it one.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -65,6 +65,10 @@ class Scores(struct.PyTreeNode):
             episode_length=jnp.where(some, finished.mean_length, self.episode_length),
         )
 
+    def metrics(self, finished: Finished) -> dict[str, Array]:
+        means = {"episode_return": self.episode_return, "episode_length": self.episode_length}
+        return means | {"episodes": finished.returns.count}
+
     def after_selection(self, selected: Array) -> "Scores":
         """Forget the rounds of genes that have changed. Their fitness shows until the next ends."""
         return self.replace(

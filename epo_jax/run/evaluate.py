@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from epo_jax.agents.policy import Policy, check_gene, decide
+from epo_jax.agents.policy import Policy, check_gene
 from epo_jax.algorithms.common import check_memory, check_spaces
-from epo_jax.data.episodes import Progress, Watcher, default_cap, play
+from epo_jax.data.episodes import Progress, default_cap, play_greedily
 from epo_jax.envs import EnvSettings, Task
 from epo_jax.envs.params import changed
 from epo_jax.ops.randomness import checked_key
@@ -47,7 +47,7 @@ def evaluate(
     if max_episode_steps is not None:
         check_count("max_episode_steps", max_episode_steps)
     gene, key = check_gene(policy, gene), checked_key(key)
-    env = _task(policy.env, env, env_kwargs, env_params)
+    env = other_task(policy.env, env, env_kwargs, env_params)
     widest = max((x.shape[-1] for x in jax.tree.leaves(policy.params) if x.ndim), default=0)
     each = 16 * (env.observations.size + widest)
     check_memory({f"episodes={episodes}": each * episodes}, memory_each(jax.local_devices()[:1]))
@@ -73,7 +73,8 @@ def evaluate(
     return played.returns
 
 
-def _task(own: Task, env: Any, kwargs: Mapping[str, Any] | None, params: Any) -> Task:
+def other_task(own: Task, env: Any, kwargs: Mapping[str, Any] | None, params: Any) -> Task:
+    """One with the same spaces, from a config's three settings."""
     if env is None:
         if kwargs or (params is not None and own.params is None):
             raise ConfigError("env_kwargs and env_params have no environment to change. Give env.")
@@ -95,15 +96,6 @@ def _task(own: Task, env: Any, kwargs: Mapping[str, Any] | None, params: Any) ->
 def check_count(name: str, value: Any) -> None:
     if not isinstance(value, numbers.Integral) or not 1 <= int(value) < 2**31:
         raise ValueError(f"{name}={value!r} must be a whole number of at least 1, under 2**31.")
-
-
-def play_greedily(
-    policy: Policy, key: Array, episodes: int, gene: Any, cap: Any, watcher: Watcher | None = None
-) -> tuple[Progress, Any]:
-    def act(features: Array, memory: Any, rewards: Array) -> tuple[Array, Any]:
-        return decide(policy, features, memory, None, gene, rewards)
-
-    return play(policy.env, act, jax.random.split(key, episodes), cap, watcher)
 
 
 @jax.jit(static_argnums=2)

@@ -1,21 +1,26 @@
-"""`load`: a run from its folder."""
+"""`load` and `load_policy`: a run from its folder, and a policy from its file."""
 
 import dataclasses
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms import TRAINERS, config_class
 from epo_jax.envs import imported
 from epo_jax.envs.config import takes_kwargs
 from epo_jax.naming import changed_shape, named_leaves
+from epo_jax.networks import Network
 from epo_jax.run import resuming, user_code
+from epo_jax.run.evaluate import other_task
 from epo_jax.run.train import Result
 from epo_jax.settings import ConfigError, suggest
-from epo_jax.store import checkpoints, identity
+from epo_jax.store import checkpoints, identity, policy_file
 from epo_jax.store.arrays import from_arrays, under
 from epo_jax.store.folder import CHECKPOINTS, local_path, read_identity
 from epo_jax.store.stored_config import from_json, is_code, without_code
@@ -48,6 +53,29 @@ def load(run_dir: str | os.PathLike[str], env: Any = None, **code: Any) -> Resul
         state = state.replace(per_device=from_arrays(parts, like.per_device, "device"))
     state = jax.device_put(state)
     return Result(state, state.policy, checkpoint.metrics)
+
+
+def load_policy(
+    path: str | os.PathLike[str],
+    env: Any = None,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    env_params: Any = None,
+    **networks: Network,
+) -> Policy:
+    """What `save` has written. It acts without `env`, which `evaluate` and `render` need.
+
+    The file holds no code. So pass `actor` or `critic` if they had modules of yours.
+
+        load_policy("policy.npz").act(obs)
+    """
+    policy = policy_file.read(path, networks)
+    if env is None and not env_kwargs and env_params is None:
+        return policy
+    task, batch = other_task(policy.env, env, env_kwargs, env_params), policy.fittest.shape
+    if batch:
+        task = jax.tree.map(lambda x: jnp.broadcast_to(x, batch + jnp.shape(x)), task)
+    return policy.replace(env=task)
 
 
 def _config(folder: Path, stored: identity.Identity, env: Any, code: dict[str, Any]) -> Any:

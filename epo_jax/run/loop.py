@@ -1,5 +1,7 @@
 """The loop on the host: chunks of generations, with logging and saving between them."""
 
+import functools
+import inspect
 import signal
 import time
 import warnings
@@ -18,7 +20,7 @@ from epo_jax.run.hosts import Hosts, preempted
 from epo_jax.run.interrupts import Signals, interruptibly
 from epo_jax.store.tables import Table
 
-Callback = Callable[[dict[str, Any]], bool | None]
+Callback = Callable[..., bool | None]
 
 CHUNK_ROWS = 256  # the most generations between two returns to the host
 _CHUNK_SECONDS = 0.25  # long enough to hide dispatch, short enough for the bar and Ctrl-C
@@ -63,8 +65,19 @@ class Loop:
         self.saved_chunks = len(self.chunks)
         self.done, self.saved_at = int(state.generation), time.perf_counter()
         self.untold = dict(_NEWS)
+        self.fault: NonFiniteError | None = None
+        self._after_fault: list[Table] = []
 
-    def run(self, callback: Callback | None, progress: bool) -> tuple[AnyState, Table]:
+    @property
+    def is_live(self) -> bool:
+        return self.fault is None and self.done < int(self.trainer.generations)
+
+    @property
+    def metrics(self) -> Table:
+        """With the rows up to any fault, which go past `state`."""
+        return _joined(self.chunks + self._after_fault)
+
+    def run(self, callback: Callback | None, progress: bool) -> None:
         """Go on to the last generation. However that ends, what is done is saved."""
         size, total = self.trainer.steps_per_generation or 1, int(self.trainer.generations)
         unit = "step" if self.trainer.steps_per_generation else "gen"
@@ -76,13 +89,15 @@ class Loop:
         try:
             while self.done < total and not stop:
                 began = time.perf_counter()
-                chunk = self._advance(count)
+                arguments = self.devices, self.trainer, self.state, count, CHUNK_ROWS
+                advance = functools.partial(pool.advance, *arguments)
+                chunk = self.accept(*interruptibly(advance), count)
                 paced = int(count * _CHUNK_SECONDS / (time.perf_counter() - began))
                 bar.set_postfix({"return": f"{chunk['episode_return'][-1]:.4g}"}, refresh=False)
                 bar.update(count * size)
                 try:
                     row = {name: rows[0] for name, rows in chunk.items()}
-                    asked = callback is not None and _is_true(callback(row))
+                    asked = callback is not None and _is_true(_call(callback, row, self.state))
                 except Exception as raised:  # other hosts must hear of it before they can save
                     asked, error = True, raised
                 # A callback may stop the run after any generation, so it gets them one by one.
@@ -90,24 +105,25 @@ class Loop:
                 count, stop = self._agree(count, asked)
         except BaseException:
             if self.hosts.count == 1:  # the others would not know to join in
-                self._save()
+                self.save()
             raise
         finally:
             bar.close()
-        self._save()
+        self.save()
         if error is not None:
             raise error
-        return self.state, _joined(self.chunks)
 
-    def _advance(self, count: int) -> Table:
-        arguments = self.devices, self.trainer, self.state, count, CHUNK_ROWS
-        state, table = interruptibly(lambda: pool.advance(*arguments))
+    def accept(self, state: AnyState, table: Any, count: int) -> Table:
+        """Take in the next `count` generations, and return their metrics, or raise their fault."""
         chunk = {name: rows[:count].copy() for name, rows in jax.device_get(table).items()}
         chunk = with_steps(self.trainer, chunk, self.chunks[-1]["steps"][-1] if self.chunks else 0)
         with self.signals.shielded():
             if self.recording:
                 self.recording.write(chunk)
-            _check_finite(chunk, self.done)
+            for row in np.flatnonzero(chunk["fault"])[:1]:
+                self._after_fault = [{name: rows[: row + 1] for name, rows in chunk.items()}]
+                self.fault = _fault(chunk, row, self.done)
+                raise self.fault
             self.state, self.done = state, self.done + count
             self.chunks.append(chunk)
         for name in [name for name in self.untold if np.any(chunk.get(name))]:
@@ -116,15 +132,22 @@ class Loop:
 
     def _agree(self, count: int, stop: bool) -> tuple[int, bool]:
         """Settle with the other hosts on the next chunk's length, on saving, and on stopping."""
-        due = self.recording and time.perf_counter() - self.saved_at >= self.recording.seconds
         caught = self.signals.caught or signal.SIGTERM * preempted()
-        shortest, stopped, any_due, caught = self.hosts.largest(-count, stop, bool(due), caught)
+        shortest, stopped, any_due, caught = self.hosts.largest(-count, stop, self._is_due, caught)
         self.signals.caught = self.signals.caught or caught  # another host's signal is ours too
         if any_due:
-            self._save()
+            self.save()
         return -shortest, bool(stopped or caught)
 
-    def _save(self) -> None:
+    @property
+    def _is_due(self) -> bool:
+        return bool(
+            self.recording and time.perf_counter() - self.saved_at >= self.recording.seconds
+        )
+
+    def save(self, if_due: bool = False) -> None:
+        if if_due and not self._is_due:
+            return
         if self.recording and (unsaved := self.chunks[self.saved_chunks :]):
             with self.signals.shielded():
                 self.chunks[self.saved_chunks :] = [_joined(unsaved)]
@@ -166,15 +189,25 @@ def _joined(chunks: list[Table]) -> Table:
     return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
-def _check_finite(chunk: Table, done: int) -> None:
-    for row in np.flatnonzero(chunk["fault"])[:1]:
-        losses = [name for name in chunk if "loss" in name and not np.isfinite(chunk[name][row])]
-        source = FAULTS[chunk["fault"][row]]
-        if source != FAULTS[-1]:
-            source += " from the environment, and no episode gets through without one"
-        elif losses:
-            source = " and ".join(losses)
-        raise NonFiniteError(f"Generation {done + row + 1} has a NaN or an infinity in {source}.")
+def _fault(chunk: Table, row: int, done: int) -> NonFiniteError:
+    losses = [name for name in chunk if "loss" in name and not np.isfinite(chunk[name][row])]
+    source = FAULTS[chunk["fault"][row]]
+    if source != FAULTS[-1]:
+        source += " from the environment, and no episode gets through without one"
+    elif losses:
+        source = " and ".join(losses)
+    return NonFiniteError(f"Generation {done + row + 1} has a NaN or an infinity in {source}.")
+
+
+def _call(callback: Callback, row: dict[str, Any], state: AnyState) -> Any:
+    wanted = (
+        None
+        if inspect.isbuiltin(callback)
+        else inspect.signature(callback).parameters.get("policy")
+    )
+    if wanted is None or wanted.default is not wanted.empty:
+        return callback(row)
+    return callback(row, policy=jax.device_put(jax.device_get(state.policy)))
 
 
 def _is_true(answer: Any) -> bool:

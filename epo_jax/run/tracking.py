@@ -3,6 +3,8 @@
 import contextlib
 import hashlib
 import json
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -56,9 +58,16 @@ def start(
     module, tracker = _TRACKERS[name]
     log = stack.enter_context(tracker(import_extra(module, name), folder, identity))
 
+    before: list[float] = []  # the time and the steps at the last call. The first has compiled
+
     def write(metrics: Table) -> None:
         table = {name: column.tolist() for name, column in columns(metrics).items()}
-        for index, steps in enumerate(table.pop("steps")):
-            log(steps, {name: column[index] for name, column in table.items()})
+        steps, now = table.pop("steps"), time.perf_counter()
+        if before:
+            table["steps_per_second"] = [(steps[-1] - before[1]) / (now - before[0])] * len(steps)
+        before[:] = now, steps[-1]
+        for index, step in enumerate(steps):
+            row = {name: column[index] for name, column in table.items()}
+            log(step, {name: x for name, x in row.items() if not math.isnan(x)})
 
     return write

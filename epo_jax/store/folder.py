@@ -51,7 +51,7 @@ def read_identity(folder: Path) -> Identity:
 def refusal(folder: Path, conflicts: Iterable[str]) -> ConfigError:
     return ConfigError(
         f"run_dir={folder} holds another run: {'; '.join(conflicts)}. The stored values or a new "
-        "folder would work."
+        "folder would work. To start that from this run's weights, use --init, or init= in Python."
     )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 SIDE = 320
+_CAPTION = 220, 22  # its least width, and its height
 _INK, _BLUE, _RED = "#333333", "#1f77b4", "#d62728"
 _CHANNELS = np.array([
     [255, 255, 255], [255, 127, 14], [44, 160, 44], [31, 119, 180], [214, 39, 40],
@@ -87,6 +88,15 @@ def picture(pixels: np.ndarray) -> Image.Image:
     image = Image.fromarray(np.clip(np.abs(pixels) @ colors, 0, 255).astype(np.uint8))
     zoom = max(SIDE // max(image.size), 1)
     return image.resize((zoom * image.width, zoom * image.height), Image.Resampling.NEAREST)
+
+
+def captioned(image: Image.Image, text: str) -> Image.Image:
+    """With a line of text on a strip above it."""
+    width = max(image.width, _CAPTION[0])
+    framed = Image.new("RGB", (width, image.height + _CAPTION[1]), "white")
+    framed.paste(image, ((width - image.width) // 2, _CAPTION[1]))
+    ImageDraw.Draw(framed).text((6, 3), text, _INK, font_size=14)
+    return framed
 
 
 def bars(values: np.ndarray) -> Image.Image:

@@ -46,7 +46,11 @@ def _draw_by_gene(table: Table, metric: str, axes: Any) -> None:
 
 
 def _draw_fitness(table: Table, axes: Any) -> None:
-    _draw_by_gene(table, "fitness", axes)
+    fitness = _by_gene(table, "fitness")
+    # It is carried over until a round closes, or an episode ends.
+    changed = np.append(True, np.any(fitness[1:-1] != fitness[:-2], axis=1))[: len(fitness) - 1]
+    new = np.append(changed, True)
+    axes.plot(table["steps"][new], fitness[new], linewidth=0.8)
     selections = table["steps"][table["evolved"] > 0]
     axes.vlines(selections, 0, 0.06, transform=axes.get_xaxis_transform(), color="black", lw=0.8)
 

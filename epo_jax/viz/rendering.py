@@ -10,11 +10,15 @@ from jax import Array
 from PIL import Image
 
 from epo_jax.agents.policy import Policy, check_gene
-from epo_jax.data.episodes import HIGHEST_CAP, Step, recorder
+from epo_jax.data.episodes import HIGHEST_CAP, Step, play_greedily, recorder
+from epo_jax.envs import Task
 from epo_jax.envs.wrapping import innermost
-from epo_jax.run.evaluate import check_count, play_greedily
+from epo_jax.run.evaluate import check_count
 from epo_jax.run.interrupts import interruptibly
-from epo_jax.viz import drawings
+from epo_jax.viz import drawings, robots
+
+Film = tuple[list[Image.Image], np.ndarray]
+"""A picture before each step, and each step's reward."""
 
 
 def render(
@@ -29,31 +33,47 @@ def render(
         raise ValueError(f"{path} would hold a GIF. A name that ends in .gif would work.")
     policy, frames = policy.replace(env=policy.env.current()), min(frames, HIGHEST_CAP)
     draw = _film_on_host if policy.env.on_host else _film
-    first, *rest = draw(policy, key, check_gene(policy, gene), frames)
+    images, rewards = draw(policy, key, check_gene(policy, gene), frames)
+    returns = np.append(0, np.cumsum(rewards))  # before each step
+    first, *rest = (
+        drawings.captioned(image, f"step {step}   return {returns[step]:.5g}")
+        for step, image in enumerate(images)
+    )
     slow = policy.env.observations.image is not None  # a grid moves a whole cell in each step
     first.save(path, "GIF", save_all=True, append_images=rest, duration=100 if slow else 40, loop=0)
 
 
-def _film(policy: Policy, key: Array, gene: Any, frames: int) -> list[Image.Image]:
+def _film(policy: Policy, key: Array, gene: Any, frames: int) -> Film:
     task, space, instance = policy.env, policy.env.observations, policy.env.snapshot.copy
     env, pictures = innermost(task.environment)[0], space.pictures.parts
     stock = type(instance).__module__.startswith("gymnax.")
     renders = hasattr(env, "render") and not (stock and pictures)
+    is_robot = hasattr(env, "pose") and hasattr(env, "mj_model")
 
     @jax.jit
     def record(policy: Policy) -> Any:
         def pick(step: Step) -> Any:
             state = innermost(policy.env.environment, step.env_state)[1]
-            return state if renders else step.observation
+            if is_robot:
+                return jax.vmap(env.pose)(state), step.reward  # type: ignore[attr-defined]
+            return state if renders else step.observation, step.reward
 
         played, rows = play_greedily(policy, key, 1, gene, frames, recorder(frames, pick))
         return played.length[0], jax.tree.map(lambda x: x[0], rows)
 
-    length, rows = jax.device_get(interruptibly(lambda: record(policy)))
+    length, recorded = jax.device_get(interruptibly(lambda: record(policy)))
+    rows, rewards = jax.tree.map(lambda x: x[:length], recorded)
+    if is_robot:
+        return robots.film(env.mj_model, *rows), rewards  # type: ignore[attr-defined]
     if renders:
         states = (jax.tree.map(lambda x, t=t: x[t], rows) for t in range(length))
-        return [_image(env.render(state)) for state in states]
-    rows, scene = rows[:length], drawings.SCENES.get(type(instance).__name__)
+        return [_image(env.render(state)) for state in states], rewards  # type: ignore[attr-defined]
+    return _from_observations(task, rows, stock), rewards
+
+
+def _from_observations(task: Task, rows: np.ndarray, stock: bool) -> list[Image.Image]:
+    space, scene = task.observations, drawings.SCENES.get(type(task.snapshot.copy).__name__)
+    pictures = space.pictures.parts
     if stock and scene:
         return list(map(scene, rows[:, -task.unwrapped.observations.size :]))  # the latest frame
     if pictures and (image := pictures[0].image):
@@ -81,9 +101,10 @@ def _image(drawn: Any) -> Image.Image:
     return Image.frombytes("RGBA", size, buffer).convert("RGB")
 
 
-def _film_on_host(policy: Policy, key: Array, gene: Any, frames: int) -> list[Image.Image]:
+def _film_on_host(policy: Policy, key: Array, gene: Any, frames: int) -> Film:
     pixels: list[np.ndarray] = []
     policy = policy.replace(env=policy.env.filming(pixels))  # type: ignore[attr-defined]
     with policy.env.session():
-        interruptibly(lambda: play_greedily(policy, key, 1, gene, frames)[0])
-    return list(map(_image, pixels[:frames]))
+        watcher = recorder(frames, lambda step: step.reward)
+        rewards = interruptibly(lambda: play_greedily(policy, key, 1, gene, frames, watcher)[1])
+    return list(map(_image, pixels[:frames])), np.asarray(rewards[0])

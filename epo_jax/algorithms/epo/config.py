@@ -11,6 +11,7 @@ from epo_jax.addons import SPR, VAE, AddOn, Augment, Curiosity, Diversity, Shrin
 from epo_jax.agents.option_critic import Options
 from epo_jax.algorithms.common import AgentSettings
 from epo_jax.algorithms.epo import defaults
+from epo_jax.algorithms.evaluation import Evaluated
 from epo_jax.envs import Task
 from epo_jax.networks import Network
 from epo_jax.ops.genetics import Evolution
@@ -36,7 +37,7 @@ _TAKEN = ("actor", "critic", "encoder", "critic_encoder", "genes", "policy", "va
 _VAE_LATENTS = 128
 
 
-class Config(AgentSettings):
+class Config(Evaluated, AgentSettings):
     """Everything that decides a run, apart from its key. Change it with `dataclasses.replace`.
 
     >>> Config(env="CartPole-v1", total_steps=1e5).total_steps

@@ -22,9 +22,9 @@ from epo_jax.algorithms.epo.state import (
     joined_addons,
     split_addons,
 )
-from epo_jax.algorithms.epo.targets import estimate
+from epo_jax.algorithms.epo.targets import estimate, explained_variance
+from epo_jax.algorithms.evaluation import judged
 from epo_jax.algorithms.observing import count_losses, observe
-from epo_jax.algorithms.record import challenge
 from epo_jax.algorithms.trainer import Calls, Metrics, State
 from epo_jax.data.batch import Batch
 from epo_jax.data.rollout import collect
@@ -89,8 +89,6 @@ class EPO(Plan):
         scores, tally, rollout, scored = self.scoring.score(
             scores, tally, rollout, trajectory, start_key
         )
-        alike = reported.sum() if self.same_starts else 1
-        record, block = challenge(state.record, shared.block, state.policy, finished.returns, alike)
         lost, loss_streak, env_fault = count_losses(self, shared.loss_streak, trajectory)
 
         # Estimate advantages, and learn.
@@ -115,7 +113,8 @@ class EPO(Plan):
 
         numbers = losses, trainable(self, policy, addons), policy.observation_moments
         metrics = losses | {
-            "episode_return": scores.episode_return,
+            **scores.metrics(finished),
+            "explained_variance": explained_variance(self, batch),
             "fitness": scores.fitness,
             "gene_spread": gene_spread(policy.genes),
             "evolved": lineage.selected,
@@ -127,6 +126,9 @@ class EPO(Plan):
         metrics |= info.means(trajectory.info, trajectory.finished & reported, self.axis)
         metrics |= population.metrics(evolving, policy.genome, lineage)
         scores, (addons, per_env) = scores.after_selection(lineage.selected), split_addons(addons)
-        shared = Shared(learner, addons, scores, block, screen, loss_streak, evolving)
+        shared = Shared(learner, addons, scores, shared.block, screen, loss_streak, evolving)
         per_device = PerDevice(rollout, tally, per_env)
-        return State(state.key, generation + 1, policy, record, shared, per_device), metrics
+        after = State(state.key, generation + 1, policy, state.record, shared, per_device)
+        alike = reported.sum() if self.same_starts else 1
+        after, evaluation = judged(self, state, after, finished.returns, alike)
+        return after, metrics | evaluation

@@ -16,7 +16,7 @@ from epo_jax.algorithms.epo.config import Config
 from epo_jax.algorithms.epo.losses import loss, scaled_advantages
 from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.algorithms.epo.schedules import ScheduleState
-from epo_jax.algorithms.optimizers import make_optimizer, muon
+from epo_jax.algorithms.optimizers import gradient_norms, make_optimizer, muon
 from epo_jax.algorithms.trainer import Metrics
 from epo_jax.data.batch import Batch
 from epo_jax.naming import stored
@@ -102,6 +102,9 @@ def learn(
         minibatch = plan.minibatches.take(places, batch).replace(scaled_advantage=advantages)
         current, loss_key = with_groups(policy, addons, groups), jax.random.fold_in(key, index)
         grads, metrics = gradients(plan, *current, minibatch, loss_key, generation)
+        metrics |= gradient_norms(
+            grads, flat=not plan.config.muon and plan.config.optimizer is None
+        )
         groups, states = _descend(plan, groups, grads, learner, schedule.learning_rate_scale)
         groups = policy.agent.constrain(groups)
         updated, _ = with_groups(policy, addons, groups)

@@ -57,8 +57,11 @@ def loss(
     )
     loss_key = jax.random.fold_in(key, len(addons))  # past those that `transform` has used
     terms |= others | plan.addons.losses(addons, minibatch, outputs, loss_key, context)
-    kl = (jnp.expm1(log_ratio) - log_ratio).mean()
-    return sum(terms.values()) - bonus, terms | {"entropy": entropy.mean(), "kl": kl}
+    change, (low, high) = jnp.expm1(log_ratio), (plan.config.clip, plan.config.clip_high)
+    outside = (change < -low) | (change > (low if high is None else high))
+    metrics = {"entropy": entropy, "kl": change - log_ratio, "clip_fraction": outside}
+    metrics = {name: x.mean(dtype=jnp.float32) for name, x in metrics.items()}
+    return sum(terms.values()) - bonus, terms | metrics
 
 
 def _views(plan: Plan, policy: Policy, minibatch: Batch, key: Array, context: Context) -> Views:

@@ -13,6 +13,7 @@ from epo_jax.algorithms.common import largest_divisor
 from epo_jax.algorithms.epo.plan import Plan
 from epo_jax.data.batch import Batch
 from epo_jax.ops.advantages import gae
+from epo_jax.ops.statistics import moments
 
 
 def estimate(plan: Plan, policy: Policy, batch: Batch) -> tuple[Batch, Memory]:
@@ -33,6 +34,14 @@ def estimate(plan: Plan, policy: Policy, batch: Batch) -> tuple[Batch, Memory]:
     advantages = gae(rewards, values, next_values, terminated, steps.truncated, config.gamma, trace)
     last = {name: x[-1] for name, x in batch.first_columns(memories, population.size).items()}
     return batch.replace(value=values, advantage=advantages), last
+
+
+def explained_variance(plan: Plan, batch: Batch) -> Array:
+    """1 − Var(target − value) / Var(target), over the genes' own steps. NaN if none vary."""
+    both = jnp.stack([batch.advantage, batch.target], axis=-1)
+    rows = batch.first_columns(both, plan.population.size).reshape(-1, 2)
+    unexplained, total = moments(rows, plan.axis)[1]
+    return jnp.where(total > 0, 1 - unexplained / total, jnp.nan)
 
 
 def _values(policy: Policy, batch: Batch, pieces: int) -> tuple[Array, Array, Memory]:

@@ -121,6 +121,7 @@ class ES(Plan):
         env_fault = jnp.where(hopeless, tested.lost.max(), 0)
         metrics = {
             "episode_return": jnp.nanmean(tested.returns),
+            "episode_length": jnp.asarray(tested.steps / config.test_episodes, jnp.float32),
             "best_return": state.best_return,
             "population_return": returns.mean(where=jnp.isfinite(returns)),
             "new_steps": totals.steps + tested.steps,

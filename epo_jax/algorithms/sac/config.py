@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal, Self
 
 from epo_jax.algorithms.common import AgentSettings, is_game_screen
+from epo_jax.algorithms.evaluation import Evaluated
 from epo_jax.envs import Task
 from epo_jax.networks import Network
 from epo_jax.settings import ConfigError, Count, Fraction, Length, NonNegative, Positive
@@ -11,7 +12,7 @@ from epo_jax.settings import ConfigError, Count, Fraction, Length, NonNegative, 
 _LATENTS = 50
 
 
-class SACConfig(AgentSettings):
+class SACConfig(Evaluated, AgentSettings):
     """Everything that decides a run of discrete SAC, apart from its key.
 
     >>> SACConfig(env="Catch-bsuite", decoder="deterministic").resolved().critic.latents

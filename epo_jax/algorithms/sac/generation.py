@@ -15,9 +15,9 @@ from epo_jax.agents.policy import Policy
 from epo_jax.agents.protocol import ParamGroups
 from epo_jax.agents.soft import SoftActorCritic
 from epo_jax.algorithms import common
+from epo_jax.algorithms.evaluation import judged
 from epo_jax.algorithms.observing import observe
 from epo_jax.algorithms.playing import Playing, Tally
-from epo_jax.algorithms.record import challenge
 from epo_jax.algorithms.sac.config import SACConfig
 from epo_jax.algorithms.sac.losses import loss, targets
 from epo_jax.algorithms.starting import actor_only, first_policy, try_modules
@@ -134,15 +134,15 @@ class SAC(Playing):
 
         played = self.play(state.policy, own.rollout, shared.tally, play_key)
         replay = own.replay.add(Steps.of(Batch.of(played.trajectory, {})))
-        returns = played.finished.returns
-        record, block = challenge(state.record, shared.block, state.policy, returns, alike=1)
         policy = observe(self, state.policy, played.trajectory.observation)
         policy, learner, losses = self.learn(policy, shared.learner, replay, learn_key)
 
         fault = common.fault(played.metrics["fault"], (losses, policy.params))
         metrics = played.metrics | losses | {"alpha": jnp.exp(learner.log_alpha), "fault": fault}
-        shared, own = Shared(learner, played.tally, block), PerDevice(played.rollout, replay)
-        return State(state.key, state.generation + 1, policy, record, shared, own), metrics
+        shared, own = Shared(learner, played.tally, shared.block), PerDevice(played.rollout, replay)
+        after = State(state.key, state.generation + 1, policy, state.record, shared, own)
+        after, evaluation = judged(self, state, after, played.finished.returns, alike=1)
+        return after, metrics | evaluation
 
     def learn(
         self, policy: Policy, learner: Learner, replay: Replay, key: Array
