@@ -66,6 +66,37 @@ def test_a_config_file_as_people_save_it(config_of, tmp_path, encoding):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "a.yaml",
+            "# mine\r\nenv: Catch-bsuite\r\nlearning_rate: 1e-3\r\nactor: {width: [8, 4]}\r\n",
+        ),
+        ("a.TOML", 'env = "Catch-bsuite"\r\nlearning_rate = 1e-3\r\n[actor]\r\nwidth = [8, 4]\r\n'),
+    ],
+)
+def test_yaml_and_toml_as_people_save_them(config_of, tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode("utf-8-sig"))
+    expected = {
+        "env": "Catch-bsuite",
+        "learning_rate": 1e-3,
+        "actor": epo_jax.Network(width=(8, 4)),
+    }
+    assert config_of("--config", tmp_path / name) == epo_jax.Config(**expected)
+    assert config_of("--config", tmp_path / name, "--algorithm", "sac") == epo_jax.SACConfig(
+        **expected
+    )
+    (tmp_path / name).write_text(text + text)
+    with pytest.raises(epo_jax.ConfigError, match="is not valid"):
+        config_of("--config", tmp_path / name)
+
+
+def test_a_sweep_flag_lists_values():
+    found = flags.swept(("actor.width=[8,4],16", "max-grad-norm=none, 1e-1", "env=brax:ant"))
+    assert found == {"actor.width": [[8, 4], 16], "max_grad_norm": [None, 0.1], "env": ["brax:ant"]}
+
+
 def test_a_stored_config_reads_back(config_of, tmp_path):
     kwargs = {"size": 5, "action_mapping_key": jax.random.key(3)}
     config = dataclasses.replace(

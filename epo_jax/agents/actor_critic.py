@@ -199,6 +199,10 @@ class ActorCritic(struct.PyTreeNode):
         return next(map(self.encoder_of, self.encoders), None)
 
     @property
+    def has_modules(self) -> bool:
+        return any(module.network.has_modules for module in self.networks.values())
+
+    @property
     def encoder_groups(self) -> list[str]:
         return list(self.encoders.values())
 

@@ -119,6 +119,10 @@ class Agent(Protocol):
         """The first encoder, if there is one."""
 
     @property
+    def has_modules(self) -> bool:
+        """Whether any part of it is the user's code."""
+
+    @property
     def encoder_groups(self) -> list[str]: ...
 
     def groups_of(self, role: str) -> list[str]:

@@ -49,13 +49,15 @@ def export(policy: Policy, path: str | os.PathLike[str], gene: Any = None) -> No
         actions, memory = policy.act(observations, memory, gene=gene, reward=rewards)
         return actions if memory is None else (actions, memory)
 
+    # A user's module may call len() on its batch, which a symbolic size would not survive.
+    call = jax.vmap(act) if policy.agent.has_modules else act
     inputs = [space.nest([spec(part.shape, _input_type(part)) for part in space.parts])]
     if "actor" in policy.params and (memory := policy.agent.initial_memory(())):
         inputs += [{name: spec(x.shape, x.dtype) for name, x in memory.items()}, spec(())]
     if Path(path).suffix.lower() == ".onnx":
-        content = _onnx(act, inputs, "action" if "actor" in policy.params else "features")
+        content = _onnx(call, inputs, "action" if "actor" in policy.params else "features")
     else:
-        exported = jax.export.export(jax.jit(act), platforms=["cpu", "cuda", "tpu"])(*inputs)
+        exported = jax.export.export(jax.jit(call), platforms=["cpu", "cuda", "tpu"])(*inputs)
         content = bytes(exported.serialize())
     with replacing(Path(path)) as file:
         file.write(content)

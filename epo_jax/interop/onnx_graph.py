@@ -8,6 +8,7 @@ import jax
 import jax.extend
 import numpy as np
 import onnx
+from jax.interpreters import partial_eval
 from onnx import helper, numpy_helper
 
 from epo_jax.interop.onnx_rules import RULES, element_type
@@ -104,18 +105,14 @@ def to_model(program: Any, inputs: list[str], outputs: list[str]) -> bytes:
         ]
 
     graph = Graph(inputs[0], program.in_avals[0].shape[0])
-    for name, value in zip(outputs, graph.run(program, list(map(Tensor, inputs))), strict=True):
+    jaxpr, _ = partial_eval.dce_jaxpr(program.jaxpr, [True] * len(outputs), instantiate=True)
+    found = graph.run(jax.extend.core.ClosedJaxpr(jaxpr, program.consts), list(map(Tensor, inputs)))
+    for name, value in zip(outputs, found, strict=True):
         graph.add("Identity", value)
         graph.nodes[-1].output[0] = name
-    used, nodes = set(outputs), []
-    for node in reversed(graph.nodes):
-        if node.output[0] in used:
-            used.update(node.input)
-            nodes.append(node)
     ends = declared(inputs, program.in_avals), declared(outputs, program.out_avals)
-    constants = [constant for constant in graph.constants if constant.name in used]
     model = helper.make_model(
-        helper.make_graph(nodes[::-1], "policy", *ends, constants),
+        helper.make_graph(graph.nodes, "policy", *ends, graph.constants),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="epo_jax",

@@ -192,7 +192,12 @@ def _pad(g: Any, equation: Any, x: Any, value: Any, padding_config: Any) -> Any:
 def _gather(
     g: Any, equation: Any, x: Any, indices: Any, dimension_numbers: Any, slice_sizes: Any, **_: Any
 ) -> Any:
-    """Whole slices along one axis, as `jnp.take` gives them."""
+    """One slice at a known place, or whole slices along one axis, as `jnp.take` gives them."""
+    if isinstance(indices, np.ndarray) and indices.ndim == 1:
+        places = dict(zip(dimension_numbers.start_index_map, indices, strict=True))
+        starts = [np.asarray(places.get(axis, 0)) for axis in range(len(slice_sizes))]
+        piece = _dynamic_slice(g, equation, x, *starts, slice_sizes=slice_sizes)
+        return g.reshape(piece, _out(equation).shape)
     shape, (axis, *others) = _in(equation).shape, dimension_numbers.start_index_map
     whole = tuple(slice_sizes) == (*shape[:axis], 1, *shape[axis + 1 :])
     if others or not whole or tuple(dimension_numbers.collapsed_slice_dims) != (axis,):
