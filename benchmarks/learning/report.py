@@ -84,5 +84,22 @@ def beside_random(rows: dict[str, Row], runs: Runs) -> str:
     return _markdown(lines)
 
 
+def to_targets(rows: dict[str, Row], runs: Runs) -> str:
+    """Until the first evaluation that meets the target: the median over seeds, and their range."""
+
+    def cell(seeds: list[dict], target: float) -> str:
+        steps = [
+            next((s for s, x in zip(*run["evaluations"], strict=True) if x >= target), np.inf)
+            for run in seeds
+        ]
+        pace = np.median([run["seconds"] / run["steps"][-1] for run in seeds])
+        low, middle, high = np.percentile(steps, [0, 50, 100], method="nearest")
+        return f"{middle / 1e3:.0f}k ({low / 1e3:.0f}–{high / 1e3:.0f}), {middle * pace:.1f} s"
+
+    header = ["", *next(iter(runs.values()))]
+    lines = [[name, *(cell(x, rows[name].target) for x in runs[name].values())] for name in rows]
+    return _markdown([header, ["---"] * len(header), *lines])
+
+
 def _markdown(lines: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)

@@ -6,10 +6,22 @@ from typing import Any, NamedTuple
 
 from benchmarks.learning import tasks, untuned
 from benchmarks.rescaled import Rescaled
-from epo_jax import Augment, Config, Curiosity, ESConfig, Network, preset
+from epo_jax import (
+    VAE,
+    Augment,
+    Config,
+    Curiosity,
+    ESConfig,
+    Network,
+    Options,
+    PretrainConfig,
+    SACConfig,
+    preset,
+)
 from epo_jax.presets import TUNED
 from epo_jax.wrappers import Randomize
 from examples import lunar_lander, playground
+from examples import options as four_rooms
 from tests.probes import Canvas
 
 change = dataclasses.replace
@@ -21,6 +33,8 @@ class Row(NamedTuple):
     target: float | None = None
     tested_on: dict[str, Any] | None = None  # `evaluate`'s arguments for another environment
     first_seed: int = 400
+    metric: str | None = None  # to score by late in training, in place of the greedy return
+    encoders: dict[str, Any] | None = None  # by column: the config whose policy it starts from
 
 
 def both(**shape) -> dict[str, Network]:
@@ -176,7 +190,61 @@ def augmentation() -> dict[str, Row]:
         env=Canvas(), total_steps=1e5, rollout_length=16, **both(width=32, depth=1, encoder="conv")
     )
     configs = {"none": config, "crop": change(config, augment=Augment(reach=3))}
+    configs["crop, with a VAE"] = change(configs["crop"], vae=VAE())
     return {"shifted bars": Row(configs, tested_on={"env": Canvas(shift=3)})}
+
+
+def options() -> dict[str, Row]:
+    chain = memory()["MemoryChain-bsuite"].configs["gru"]
+    tasks = {
+        "FourRooms": (four_rooms.CONFIG, 0.95),
+        "Pendulum": (Config(env="Pendulum-v1"), -200),
+        "MemoryChain, with a GRU": (chain, 0.9),
+    }
+    return {
+        name: Row({"options": change(config, options=Options())}, target=target)
+        for name, (config, target) in tasks.items()
+    }
+
+
+def sac() -> dict[str, Row]:
+    def algorithms(env: str, steps: int, every: int, decoder: Any = None) -> dict[str, Any]:
+        shared = {"env": env, "total_steps": steps, "evaluate_every": every}
+        networks = both(encoder="conv") if decoder else {}
+        return {
+            "SAC": SACConfig(**shared, decoder=decoder),
+            "PPO": Config(**shared, **networks, num_genes=1, num_envs=16),
+        }
+
+    catch = algorithms("Catch-bsuite", 60_000, 2048, "deterministic")
+    return {
+        "CartPole, 150k steps": Row(algorithms("CartPole-v1", 150_000, 4096), target=475),
+        "Acrobot, 150k steps": Row(algorithms("Acrobot-v1", 150_000, 4096), target=-100),
+        "Catch from pixels, 60k steps": Row(catch, target=0.9),
+    }
+
+
+def pretraining() -> dict[str, Row]:
+    narrow = Network(encoder="conv", latents=8)
+    settings = {"env": tasks.Static, "actor": narrow}
+    frozen = Config(**settings, critic=narrow, freeze_encoder=True, num_genes=1, total_steps=1.5e5)
+    encoders = {
+        method: PretrainConfig(**settings, method=method, total_steps=1e5)
+        for method in ("vae", "inverse")
+    }
+    columns = dict.fromkeys(["random", *encoders], frozen)
+    return {"A square in static": Row(columns, encoders=encoders)}
+
+
+def noisy_screen() -> dict[str, Row]:
+    maze = Config(env=tasks.NoisyScreen, num_genes=1, total_steps=3e5)
+    columns = {"none": maze} | {
+        method: change(maze, curiosity=Curiosity(method=method)) for method in ("icm", "ndigo")
+    }
+    return {
+        "Cells seen in an episode": Row(columns, metric="info/cells"),
+        "Share of steps at the screen": Row(columns, metric="info/watching"),
+    }
 
 
 def other_libraries() -> dict[str, Row]:
@@ -229,7 +297,7 @@ SUITES: dict[str, Callable[[], dict[str, Row]]] = {
     for suite in (
         defaults, glitches, strategy_glitches, rare_rewards, presets, small_tasks, large_tasks,
         ablation, sizes, strategies, memory, curiosity, encoders, augmentation, other_libraries,
-        craftax, brax, puzzles, privileged, randomized,
+        options, sac, pretraining, noisy_screen, craftax, brax, puzzles, privileged, randomized,
     )
 }  # fmt: skip
 WITH_RANDOM = ("craftax", "brax", "puzzles")

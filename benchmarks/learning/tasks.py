@@ -1,7 +1,9 @@
 """Small environments that show one feature each."""
 
+import gymnasium
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from epo_jax import Config, TimeStep
 
@@ -57,3 +59,64 @@ def pole(length) -> dict:
 
 def any_pole(key) -> dict:
     return pole(0.5 * 2 ** jax.random.uniform(key, minval=-2, maxval=2))
+
+
+MOVES = jnp.array([[0, 0], [-1, 0], [0, 1], [1, 0], [0, -1]])
+
+
+class Static:
+    """A bright square on a screen full of static. It is paid for each step that it is at (3, 6)."""
+
+    action_space = gymnasium.spaces.Discrete(len(MOVES))
+    observation_space = gymnasium.spaces.Box(0, 1, (12, 12, 1))
+    time_limit = 20
+
+    def reset(self, key):
+        place_key, key = jax.random.split(key)
+        place = jax.random.randint(place_key, (2,), 1, 11)
+        return place, self.shown(key, place)
+
+    def step(self, key, place, action):
+        place = jnp.clip(place + MOVES[action], 1, 10)
+        return place, TimeStep(self.shown(key, place), (place == jnp.array([3, 6])).all(), False)
+
+    def shown(self, key, place):
+        square = (abs(jnp.indices((12, 12)) - place[:, None, None]) <= 1).all(axis=0)
+        return jnp.where(square, 1.0, 0.8 * jax.random.uniform(key, (12, 12)))[..., None]
+
+
+class NoisyScreen:
+    """A maze without reward. From the cells marked S, a screen of pure noise is in view."""
+
+    rows = (
+        "SS..#....",
+        "SS..#.##.",
+        "..#...#..",
+        ".####.#.#",
+        "....#.#..",
+        "###.#.##.",
+        "....#....",
+    )
+    action_space = gymnasium.spaces.Discrete(len(MOVES))
+    time_limit = 64
+
+    def __init__(self) -> None:
+        self.cells = np.array(list(map(list, self.rows)))
+
+    def reset(self, key):
+        place, visits = jnp.array([1, 3]), jnp.zeros(self.cells.shape, jnp.int32)
+        return (place, visits), self.shown(key, place)
+
+    def step(self, key, state, action):
+        place, visits = state
+        moved = jnp.clip(place + MOVES[action], 0, np.array(self.cells.shape) - 1)
+        place = jnp.where(jnp.array(self.cells == "#")[*moved], place, moved)
+        visits = visits.at[*place].add(1)
+        watched = visits.sum(where=self.cells == "S") / visits.sum()
+        info = {"cells": (visits > 0).sum(), "watching": watched}
+        return (place, visits), TimeStep(self.shown(key, place), 0.0, False, info=info)
+
+    def shown(self, key, place):
+        here = jnp.zeros(self.cells.shape).at[*place].set(1)
+        screen = jax.random.normal(key, (16,)) * jnp.array(self.cells == "S")[*place]
+        return jnp.concatenate([here.ravel(), screen])

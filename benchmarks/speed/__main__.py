@@ -10,7 +10,7 @@ import jax
 from benchmarks.speed import report, workloads
 from benchmarks.speed.sides import Side, compare
 
-SECTIONS = ("peers", "options", "parts", "sweeps")
+SECTIONS = ("peers", "sac", "options", "parts", "agents", "sweeps")
 
 
 def ours(name: str, steps: float, **job) -> Side:
@@ -46,6 +46,18 @@ def peers(scale: float):
             "estorch": Side("estorch_es", job, 1),
         }
         yield name, sides, False
+
+
+def sac(scale: float):
+    for name, config in workloads.SAC.items():
+        side = ours(name, scale * 1e6 / config.actor.width)
+        rejax = Side("rejax_sac", workloads.for_rejax_sac(config), side.generations)
+        yield name, {"epo_jax": side, "rejax": rejax}, False
+
+
+def agents(scale: float):
+    for title, group in workloads.AGENT_GROUPS.items():
+        yield title, {x: ours(x, scale * (2e3 if "SAC" in x else 2e4)) for x in group}, False
 
 
 def options(scale: float):

@@ -44,7 +44,7 @@ def tables(results: dict) -> str:
             f"{sides['epo_jax']['rate'] / side['rate']:.2f}",
             f"{sides['epo_jax']['first_result']:.1f} / {side['first_result']:.1f}",
         ]
-        for name, sides in results.get("peers", {}).items()
+        for name, sides in (results.get("peers", {}) | results.get("sac", {})).items()
         for peer, side in peers_of(sides).items()
     ]  # fmt: skip
     parts.append(
@@ -77,7 +77,7 @@ def tables(results: dict) -> str:
         options.append([name, rate(ours), *beside])
     parts.append(table(["Option", "epo_jax", "torch", "Ratio"], options))
 
-    for section in ("parts", "sweeps"):
+    for section in ("parts", "agents", "sweeps"):
         rows = []
         for sides in results.get(section, {}).values():
             first = next(iter(sides.values()))["rate"]

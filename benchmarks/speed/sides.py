@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 # The other peers come with the test extra, as does all else that these two need.
 PEERS = {
     "rejax_ppo": ["rejax==0.1.3", "gymnax==0.0.9"],
+    "rejax_sac": ["rejax==0.1.3", "gymnax==0.0.9"],
     "evosax_es": ["evosax==0.3.2", "dotmap==1.3.30"],
 }
 

@@ -6,6 +6,7 @@ import optax
 
 from epo_jax import (
     SPR,
+    VAE,
     Augment,
     Config,
     Curiosity,
@@ -16,7 +17,10 @@ from epo_jax import (
     GeneLearning,
     Master,
     Network,
+    Options,
     PowerLaw,
+    PretrainConfig,
+    SACConfig,
     ShrinkAndPerturb,
     preset,
 )
@@ -67,6 +71,25 @@ REJAX = {
     # Nothing was tuned on these two.
     "Pendulum 512 × 20": plain_ppo("Pendulum-v1", 512, 20, 3, 5),
     "SpaceInvaders 200 × 50": plain_ppo("SpaceInvaders-MinAtar", 200, 50, 2, 4),
+}
+
+
+def plain_sac(env: str, width: int, batch: int) -> SACConfig:
+    networks = both(width=width, activation="relu", layer_norm=False)
+    return SACConfig(
+        env=env, num_envs=16, batch_size=batch, normalize_observations=False, **networks
+    )
+
+
+def for_rejax_sac(config: SACConfig) -> dict:
+    sizes = {"envs": config.num_envs, "length": config.rollout_length, "updates": config.updates}
+    sizes |= {"batch": config.batch_size, "buffer": config.buffer_size, "width": config.actor.width}
+    return {"env": config.env, **sizes}
+
+
+SAC = {
+    "SAC on CartPole, 64 wide": plain_sac("CartPole-v1", 64, 128),
+    "SAC on Acrobot, 256 wide": plain_sac("Acrobot-v1", 256, 256),
 }
 STRATEGIES = {f"ES on {env}": ESConfig(env=env) for env in ("CartPole-v1", "Acrobot-v1")}
 
@@ -121,6 +144,25 @@ PARTS = {
     "Breakout, conv, crop": change(BREAKOUT, augment=Augment(), **both(encoder="conv")),
 }
 
+# The other agents, on their defaults. Each group starts with what they are to be held against.
+CATCH = Config(env="Catch-bsuite", augment=Augment(), **both(encoder="conv", latents=128))
+AGENT_GROUPS = {
+    "on Pendulum": {
+        "Pendulum, the default": PENDULUM,
+        "Pendulum, options": change(PENDULUM, options=Options()),
+        "Pendulum, NDIGO": change(PENDULUM, curiosity=Curiosity(method="ndigo")),
+    },
+    "on Catch": {
+        "Catch, RAD": CATCH,
+        "Catch, RAD with a VAE": change(CATCH, vae=VAE()),
+        "Catch, SAC": SACConfig(env=CATCH.env, num_envs=16),
+        "Catch, SAC-AE": SACConfig(env=CATCH.env, num_envs=16, decoder="deterministic"),
+        "Catch, a VAE": PretrainConfig(env=CATCH.env),
+        "Catch, an inverse model": PretrainConfig(env=CATCH.env, method="inverse"),
+    },
+}
+AGENTS = {name: config for group in AGENT_GROUPS.values() for name, config in group.items()}
+
 # Sizes that need an accelerator.
 LARGE = {
     "CartPole 16384 × 32": plain_ppo("CartPole-v1", 16384, 32, 2, 8),
@@ -165,6 +207,8 @@ CONFIGS = {
     **BRAX,
     **ON_A_CARD,
     **STRATEGIES,
+    **SAC,
+    **AGENTS,
     **{name: change(OPTION_BASE, **ours) for name, (ours, _) in OPTIONS.items()},
     **PARTS,
     **{f"{name} {n}": config for name, sweep in SWEEPS.items() for n, config in sweep.items()},
