@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 import epo_jax
 
-PARAMS = {"resample_init_pos": True, "max_steps_in_episode": 60}
+PARAMS = {"resample_init_pos": True, "max_steps_in_episode": 100}
 CONFIG = epo_jax.Config(
     env="FourRooms-misc", env_params=PARAMS, options=epo_jax.Options(count=4), total_steps=500_000
 )

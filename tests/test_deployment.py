@@ -54,25 +54,40 @@ MASKED = Dict(x=VECTOR, action_mask=gymnasium.spaces.MultiBinary(5), privileged_
 MIXED = Dict(choice=Discrete(2, start=3), how=Tuple([BOUNDED, Discrete(3)]))
 # The first three stand for the rest in the quick tests.
 CASES = {
-    "mixed actions, masks, LSTM, options": (MASKED, MIXED, {"memory": "lstm"}, {"options": Options()}),
+    "mixed actions, masks, LSTM, options": (
+        MASKED,
+        MIXED,
+        {"memory": "lstm"},
+        {"options": Options()},
+    ),
     "Beta, convolutions, GRU, LIMe": (
-        picture(16), BOUNDED, {"encoder": "conv", "memory": "gru", "torso": "lime"},
+        picture(16),
+        BOUNDED,
+        {"encoder": "conv", "memory": "gru", "torso": "lime"},
         {"continuous_head": "beta"},
     ),
     "stock flax layers": (WORDS, BOUNDED, {"encoder": Stock(), "torso": nn.Dense(8)}, {}),
     "Gaussian, GELU": (VECTOR, BOUNDED, {"activation": "gelu"}, {"num_genes": 1}),
     "masked choices": (MASKED, MultiDiscrete([2, 3]), {"activation": "elu"}, {}),
     "masked combinations": (
-        Dict(x=VECTOR, action_mask=gymnasium.spaces.MultiBinary((2, 3))), MultiDiscrete([2, 3]), {}, {},
+        Dict(x=VECTOR, action_mask=gymnasium.spaces.MultiBinary((2, 3))),
+        MultiDiscrete([2, 3]),
+        {},
+        {},
     ),
     "mixed with a Beta": (VECTOR, MIXED, {"conditioning": "film"}, {"continuous_head": "beta"}),
-    "one-hot": (Tuple([Discrete(4), MultiDiscrete([2, 3])]), Discrete(3), {}, {"sampled_latents": True}),
+    "one-hot": (
+        Tuple([Discrete(4), MultiDiscrete([2, 3])]),
+        Discrete(3),
+        {},
+        {"sampled_latents": True},
+    ),
     "large pictures": (picture(40), BOUNDED, {"encoder": "conv", "latents": 5}, {}),
     "bfloat16": (VECTOR, BOUNDED, {"dtype": "bfloat16", "width": 8}, {}),
     "SAC-AE": (picture(8), Discrete(3), {}, {"kind": SACConfig, "decoder": "variational"}),
     "strategies": (VECTOR, Box(-np.inf, np.inf, (2, 2)), {}, {"kind": epo_jax.ESConfig}),
     "an encoder": (picture(8), Discrete(3), {}, {"kind": PretrainConfig, "method": "inverse"}),
-}  # fmt: skip
+}
 
 
 def made_up(name):
@@ -195,7 +210,8 @@ def test_a_policy_in_format_1_still_acts_the_same_and_its_onnx_file_needs_no_jax
     script = """
 import sys, numpy, onnxruntime
 session, inputs = onnxruntime.InferenceSession("policy.onnx"), numpy.load("inputs.npz")
-print(session.run(["action/how/0"], {x.name: inputs[x.name] for x in session.get_inputs()})[0].tolist())
+inputs = {x.name: inputs[x.name] for x in session.get_inputs()}
+print(session.run(["action/how/0"], inputs)[0].tolist())
 assert "jax" not in sys.modules
 """
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)

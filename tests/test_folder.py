@@ -250,7 +250,7 @@ def test_another_class_of_add_on_is_refused_before_anything_is_written(tmp_path)
 
 
 def test_a_file_is_not_written_under_another_formats_name(finished, tmp_path):
-    with pytest.raises(ValueError, match="jaxexport or .onnx would work"):
+    with pytest.raises(ValueError, match=r"jaxexport or \.onnx would work"):
         epo_jax.export(finished[1].policy, tmp_path / "policy.pt")
     with pytest.raises(ValueError, match="gif would work"):
         epo_jax.render(finished[1].policy, jax.random.key(0), tmp_path / "film.mp4")

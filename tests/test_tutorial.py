@@ -26,7 +26,7 @@ def modules(tmp_path_factory):
     (folder / "corridor.py").write_text(ENVIRONMENT)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        patch.setattr(jax, "devices", lambda devices=jax.devices()[:1]: devices)
+        patch.setattr(jax, "devices", lambda: jax.local_devices()[:1])
         yield
     sys.modules.pop("corridor", None)
 

@@ -238,11 +238,15 @@ def pretraining() -> dict[str, Row]:
 
 def noisy_screen() -> dict[str, Row]:
     maze = Config(env=tasks.NoisyScreen, num_genes=1, total_steps=3e5)
-    columns = {"none": maze} | {
-        method: change(maze, curiosity=Curiosity(method=method)) for method in ("icm", "ndigo")
+    bonuses = {
+        "none": None,
+        "a forward model": Curiosity(method="icm", forward_share=1),  # whose features stay random
+        "icm": Curiosity(method="icm"),
+        "ndigo": Curiosity(method="ndigo"),
     }
+    columns = {name: change(maze, curiosity=bonus) for name, bonus in bonuses.items()}
     return {
-        "Cells seen in an episode": Row(columns, metric="info/cells"),
+        "Paintings seen in an episode": Row(columns, metric="info/paintings"),
         "Share of steps at the screen": Row(columns, metric="info/watching"),
     }
 
@@ -255,7 +259,7 @@ def other_libraries() -> dict[str, Row]:
 
 
 def craftax() -> dict[str, Row]:
-    config = Config(env="craftax:Craftax-Classic-Symbolic-v1", normalize_observations=False)
+    config = Config(env="craftax:Craftax-Classic-Symbolic-v1")
     return {"Craftax-Classic, 1M steps": Row({"default": config}, 3)}
 
 
@@ -286,9 +290,12 @@ def randomized() -> dict[str, Row]:
     configs = {"plain": plain, "Randomize": change(plain, env=Randomize(plain.env, tasks.any_pole))}
     return {
         f"length {length}": Row(
-            configs, tested_on={"env": plain.env, "env_params": tasks.pole(length)}
+            configs,
+            10,
+            tested_on={"env": plain.env, "env_params": tasks.pole(length)},
+            first_seed=500,
         )
-        for length in (0.5, 2.0, 3.0)
+        for length in (0.5, 4.0, 6.0)
     }
 
 

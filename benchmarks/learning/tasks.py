@@ -58,7 +58,7 @@ def pole(length) -> dict:
 
 
 def any_pole(key) -> dict:
-    return pole(0.5 * 2 ** jax.random.uniform(key, minval=-2, maxval=2))
+    return pole(0.5 * 2 ** jax.random.uniform(key, minval=-2, maxval=3))
 
 
 MOVES = jnp.array([[0, 0], [-1, 0], [0, 1], [1, 0], [0, -1]])
@@ -86,37 +86,41 @@ class Static:
 
 
 class NoisyScreen:
-    """A maze without reward. From the cells marked S, a screen of pure noise is in view."""
+    """A maze without reward, and a screen that shows pure noise in the cells marked N.
+
+    In the rooms 1, 2 and 3 it shows that room's painting, which is new in every episode.
+    """
 
     rows = (
-        "SS..#....",
-        "SS..#.##.",
-        "..#...#..",
-        ".####.#.#",
-        "....#.#..",
-        "###.#.##.",
-        "....#....",
+        "NN...#11",
+        "NN.#...1",
+        "##.###.#",
+        "33...#22",
+        "3#.#...2",
     )
     action_space = gymnasium.spaces.Discrete(len(MOVES))
-    time_limit = 64
+    time_limit = 40
 
     def __init__(self) -> None:
         self.cells = np.array(list(map(list, self.rows)))
+        self.rooms = np.stack([self.cells == room for room in "N123"])
 
     def reset(self, key):
-        place, visits = jnp.array([1, 3]), jnp.zeros(self.cells.shape, jnp.int32)
-        return (place, visits), self.shown(key, place)
+        place, visits = jnp.array([1, 2]), jnp.zeros(self.cells.shape, jnp.int32)
+        paintings = jax.random.normal(key, (3, 16))
+        return (place, visits, paintings), self.shown(key, place, paintings)
 
     def step(self, key, state, action):
-        place, visits = state
+        place, visits, paintings = state
         moved = jnp.clip(place + MOVES[action], 0, np.array(self.cells.shape) - 1)
         place = jnp.where(jnp.array(self.cells == "#")[*moved], place, moved)
         visits = visits.at[*place].add(1)
-        watched = visits.sum(where=self.cells == "S") / visits.sum()
-        info = {"cells": (visits > 0).sum(), "watching": watched}
-        return (place, visits), TimeStep(self.shown(key, place), 0.0, False, info=info)
+        stays = (self.rooms * visits).sum(axis=(1, 2))
+        info = {"paintings": (stays[1:] > 0).sum(), "watching": stays[0] / visits.sum()}
+        step = TimeStep(self.shown(key, place, paintings), 0.0, False, info=info)
+        return (place, visits, paintings), step
 
-    def shown(self, key, place):
-        here = jnp.zeros(self.cells.shape).at[*place].set(1)
-        screen = jax.random.normal(key, (16,)) * jnp.array(self.cells == "S")[*place]
-        return jnp.concatenate([here.ravel(), screen])
+    def shown(self, key, place, paintings):
+        pictures = jnp.concatenate([jax.random.normal(key, (1, 16)), paintings])
+        screen = jnp.array(self.rooms)[:, *place] @ pictures
+        return jnp.concatenate([jnp.zeros(self.cells.shape).at[*place].set(1).ravel(), screen])
