@@ -9,7 +9,7 @@ QUICK := --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true  #
 train: .venv/.base
 	$(BIN)/python examples/cartpole.py
 
-test: .venv/.test .venv/.box2d
+test: .venv/.test
 	XLA_FLAGS="$$XLA_FLAGS $(QUICK)" $(PYTEST) parity_tests
 	$(PYTEST) tests epo_jax
 

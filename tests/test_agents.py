@@ -87,6 +87,7 @@ def test_a_recurrent_policy_exports_with_its_memory(recurrent, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_memory_solves_a_chain_that_needs_it():
     network = Network(width=16, depth=1, memory="gru")
     config = tiny(
@@ -118,7 +119,7 @@ def test_pictures_stay_bytes_and_an_encoder_can_be_reused_and_frozen():
     assert second.policy.params.keys() == {"actor", "critic", "encoder", "critic_encoder"}
     assert second.metrics["episode_return"][0] < 0.3 < 0.9 < second.metrics["episode_return"][-1]
     with pytest.raises(ConfigError, match="do not fit"):
-        train(tiny(), init=encoder)
+        train(tiny("Catch-bsuite"), init=encoder)
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ def calm_return(policy):
 
 @pytest.mark.parametrize("glitch", GLITCHES, ids=str)
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_the_defaults_learn_through_glitches(glitch):
     result = train(Config(env=CARTPOLE, env_params=glitch, total_steps=400_000))
     assert min(calm_return(result.policy), calm_return(result.best_policy)) >= 475
@@ -41,6 +42,7 @@ def test_the_defaults_learn_through_glitches(glitch):
 
 
 @pytest.mark.parametrize("glitch", GLITCHES, ids=str)
+@pytest.mark.slow
 def test_evolution_strategies_learn_through_glitches(glitch):
     result = train(dataclasses.replace(ES, env_params=glitch | {"glitch_rate": 1e-4}))
     assert calm_return(result.policy) >= 475 and result.metrics["best_return"][-1] <= 500
@@ -111,6 +113,7 @@ def test_a_large_reward_counts_if_it_recurs(params, best):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_a_treasure_is_learnt_from_its_first_sighting():
     sea = Config(env="DeepSea-bsuite", actor=SMALL, critic=SMALL, total_steps=1e5)
     assert sum(epo_jax.evaluate(train(sea, seed).policy, KEY).mean() > 0.9 for seed in range(6)) > 3

@@ -213,7 +213,7 @@ def test_the_commands_work_on_a_class_of_the_user_s(own_module, capsys):
         commands._parse(arguments)()
     assert capsys.readouterr().out.count("greedy return") == 3
     assert epo_jax.load("run").metrics["steps"].tolist() == [2048, 4096]
-    assert Image.open("run/policy.gif").size == (5, 5)
+    assert Image.open("run/policy.gif").height == 5 + 22  # under its caption
 
 
 def test_a_module_can_register_a_gymnasium_id(own_module):

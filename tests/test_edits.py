@@ -280,6 +280,7 @@ def test_a_factory_trains_and_a_folder_tells_gymnasium_environments_apart(tmp_pa
     assert "is_slippery is False there" in refusal(lake(True), tmp_path / "lake")
 
 
+@pytest.mark.slow  # Box2D must be built
 def test_an_instance_that_cannot_be_copied_truly_is_refused():
     def lander(**edits):
         env = gymnasium.make("LunarLander-v3")

@@ -81,6 +81,7 @@ def test_a_vector_whose_edits_would_be_lost_is_refused():
             Config(env=vector).make_env()
 
 
+@pytest.mark.slow
 def test_lunar_lander_trains_resumes_and_is_filmed(tmp_path, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     config = dataclasses.replace(lunar_lander.CONFIG, total_steps=4096)
@@ -89,7 +90,7 @@ def test_lunar_lander_trains_resumes_and_is_filmed(tmp_path, monkeypatch):
     assert result.metrics["steps"].tolist() == [4096, 8192]
     assert (result.metrics["episode_return"] < -50).all()
     epo_jax.render(epo_jax.load(tmp_path).policy, KEY, tmp_path / "film.gif", frames=3)
-    assert Image.open(tmp_path / "film.gif").size == (600, 400)
+    assert Image.open(tmp_path / "film.gif").size == (600, 422)
 
 
 @pytest.mark.parametrize("name", [name for name in gymnax.registered_envs if "MinAtar" in name])

@@ -93,6 +93,7 @@ def test_sigterm_in_a_long_generation_saves_flushes_and_unlocks(tmp_path, offlin
 
 
 @pytest.mark.parametrize("script", [ENDLESS, SWEEP], ids=["evaluate", "vmap"])
+@pytest.mark.slow
 def test_ctrl_c_ends_a_long_call(script):
     assert interrupted(signal.SIGINT, script) in (130, -signal.SIGINT)
 
@@ -170,6 +171,7 @@ train(tiny(generations=10**8))
 """
 
 
+@pytest.mark.slow
 def test_a_sigterm_that_jax_swallowed_before_train_still_stops_it():
     command = [sys.executable, "-c", EARLY, free_address()]
     assert subprocess.run(command, cwd=ROOT, timeout=120).returncode == -signal.SIGTERM

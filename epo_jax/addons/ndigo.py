@@ -15,6 +15,7 @@ from epo_jax.agents.trajectory import Trajectory
 from epo_jax.networks import Network
 from epo_jax.networks.layers import MLP, new_params
 from epo_jax.networks.recurrent import RecurrentInput, RecurrentLayer
+from epo_jax.ops.randomness import noise
 from epo_jax.ops.sequences import ahead, unbroken
 
 
@@ -25,7 +26,7 @@ class Sequence(NamedTuple):
     previous_action: Array
     first: Array
     action: Array
-    outcome: Array  # the next observation, normalised
+    outcome: Array  # the next observation, as it is predicted
     ended: Array
 
 
@@ -69,7 +70,7 @@ class NDIGO(NamedTuple):
 
         x, action = zeros(self.context.observation_size), zeros(self.context.action_size)
         belief = Belief(zeros(self.model.belief_size)[0], action[0])
-        steps = Sequence(x, action, zeros() > 0, action, x, zeros() > 0)
+        steps = Sequence(x, action, zeros() > 0, action, self._outcome(x), zeros() > 0)
         return new_params(key, {"": (self.model, belief.state, steps, self.horizon)})[""], belief
 
     def gain(self, params: Any, belief: Belief, steps: Trajectory) -> tuple[Array, Belief, Belief]:
@@ -92,10 +93,21 @@ class NDIGO(NamedTuple):
         context, first, seen = self.context, steps.time == 0, steps.observation
         if context.policy.agent.encoder is None:  # an encoder reads them raw
             seen = context.normalize(seen)
-        actions, outcomes = context.encode(steps.action), context.normalize(steps.next_observation)
+        actions, outcomes = context.encode(steps.action), self._outcome(steps.next_observation)
         previous = jnp.where(first[..., None], 0.0, _delayed(belief.action, actions))
         sequence = Sequence(seen, previous, first, actions, outcomes, steps.ended)
         return self.model.apply({"params": params}, belief.state, sequence, heads)
+
+    def _outcome(self, observation: Array) -> Array:
+        """A head cannot fit more directions than it is wide, so more are projected at random."""
+        x, width = self.context.normalize(observation), self.model.width
+        if x.shape[-1] <= width:
+            return x
+        return (
+            x
+            @ noise(jax.random.normal, jax.random.key(0), (x.shape[-1], width))
+            / x.shape[-1] ** 0.5
+        )
 
 
 def _delayed(first: Array, rest: Array) -> Array:

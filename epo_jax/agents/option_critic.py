@@ -51,7 +51,7 @@ class OptionCritic(ActorCritic):
         assert agent.critic is not None
         actor, count = agent.actor, options.count
         shape = actor.network, actor.head, actor.actions, actor.own_noise, actor.choices
-        networks = {
+        networks: dict[str, Any] = {
             "actor": OptionActor(*shape, count),
             "critic": OptionValues(agent.critic.network, agent.critic.bins, count),
         }

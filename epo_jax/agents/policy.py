@@ -88,7 +88,7 @@ class Policy(struct.PyTreeNode):
             f"actions={self.env.actions.size}",
             f"weights={weights // max(math.prod(batch), 1)}",
         ]
-        facts += [f"genes={self.num_genes}"] if np.ndim(self.genes) >= 2 else []
+        facts += [f"genes={self.num_genes}"] if getattr(self.genes, "ndim", 0) >= 2 else []
         return f"Policy({', '.join(facts)})"
 
     def _arrays(self, obs: Any, role: str) -> list[Any]:

@@ -69,7 +69,7 @@ def train(
         labels: config_of(env, config, algorithm, recipe, [given, swept])
         for labels, swept in sweeps.combinations(flags.swept(sweep))
     }
-    start = init and _start(init, env)
+    start = _start(init, env) if init else None
     name = "".join(c if c.isalnum() else "-" for c in next(iter(configs.values())).env)
     root = run_dir or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     members = sweeps.members_of(configs, range(seed, seed + (seeds or 1))) if seeds or sweep else []

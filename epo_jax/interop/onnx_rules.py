@@ -194,8 +194,8 @@ def _gather(
 ) -> Any:
     """One slice at a known place, or whole slices along one axis, as `jnp.take` gives them."""
     if isinstance(indices, np.ndarray) and indices.ndim == 1:
-        places = dict(zip(dimension_numbers.start_index_map, indices, strict=True))
-        starts = [np.asarray(places.get(axis, 0)) for axis in range(len(slice_sizes))]
+        given = dict(zip(dimension_numbers.start_index_map, indices, strict=True))
+        starts = [np.asarray(given.get(axis, 0)) for axis in range(len(slice_sizes))]
         piece = _dynamic_slice(g, equation, x, *starts, slice_sizes=slice_sizes)
         return g.reshape(piece, _out(equation).shape)
     shape, (axis, *others) = _in(equation).shape, dimension_numbers.start_index_map

@@ -42,7 +42,7 @@ class NetworkOutput(NamedTuple):
     output: Any = None
     hidden: Any = None  # the torso's
     states: Array | None = None  # the recurrent layer's, after each step
-    encoded: Array | None = None  # the features from its encoder
+    encoded: Any = None  # the features from its encoder
 
 
 class Actor(nn.Module):

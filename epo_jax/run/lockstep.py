@@ -43,7 +43,7 @@ def run(loops: list[Loop], progress: bool) -> None:
                 for index, loop in enumerate(loops):
                     if loop.is_live and loop.done == done:
                         with contextlib.suppress(NonFiniteError):
-                            loop.accept(*_member((states, tables), index), count)
+                            loop.accept(_member(states, index), _member(tables, index), count)
                         loop.save(if_due=True)
                         bar.update(count)
                 paced = int(count * _CHUNK_SECONDS / (time.perf_counter() - began))

@@ -120,7 +120,7 @@ class Loop:
         with self.signals.shielded():
             if self.recording:
                 self.recording.write(chunk)
-            for row in np.flatnonzero(chunk["fault"])[:1]:
+            for row in np.flatnonzero(chunk["fault"])[:1].tolist():
                 self._after_fault = [{name: rows[: row + 1] for name, rows in chunk.items()}]
                 self.fault = _fault(chunk, row, self.done)
                 raise self.fault

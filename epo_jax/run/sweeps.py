@@ -175,7 +175,7 @@ def _can_join(plan: Any, count: int, devices: pool.Devices, together: bool | Non
 
 
 def _changed(config: AgentSettings, changes: dict[str, Any]) -> AgentSettings:
-    whole = {name: x for name, x in changes.items() if isinstance(x, Settings)}
+    whole: Any = {name: x for name, x in changes.items() if isinstance(x, Settings)}
     plain = {name: x for name, x in changes.items() if name not in whole}
     return from_json(type(config), plain, dataclasses.replace(config, **whole))
 

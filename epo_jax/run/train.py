@@ -53,7 +53,7 @@ class Result(struct.PyTreeNode):
         return self.state.best_policy
 
     def __repr__(self) -> str:
-        steps, returns = (self.metrics.get(name) for name in ("steps", "episode_return"))
+        steps, returns = (self.metrics[name] for name in ("steps", "episode_return"))
         if not is_concrete(steps, returns):
             return "Result(...)"
         *batch, generations = np.shape(steps)

@@ -132,7 +132,7 @@ def _template(about: dict[str, Any], networks: dict[str, Network], arrays: Array
     first = (0,) * arrays["fittest"].ndim
     genome = (LatentGenome if about["sampled_latents"] else Genome)(
         genes=arrays["genes"][first] if "genes" in arrays else None,
-        places=arrays.get("places"),
+        places=zero if "places" in arrays else None,
         traits=dict(under(arrays, "traits/")) or None,  # type: ignore[arg-type]
     )
     shapes = jax.eval_shape(agent.init, jax.random.key(0), dataclasses.replace(genome, places=None))

@@ -32,7 +32,7 @@ def births(table: Table) -> np.ndarray:
     """[births, 2, 2]: lines from the parent's (steps, slot) to the child's, a generation later."""
     parents, steps = _by_gene(table, "parent"), table["steps"]
     rows, children = np.nonzero(np.isfinite(parents) & (parents != np.arange(parents.shape[1])))
-    before = np.append(0, steps)[rows]
+    before = np.insert(steps, 0, 0)[rows]
     return np.array([[before, parents[rows, children]], [steps[rows], children]]).transpose(2, 0, 1)
 
 
@@ -48,8 +48,8 @@ def _draw_by_gene(table: Table, metric: str, axes: Any) -> None:
 def _draw_fitness(table: Table, axes: Any) -> None:
     fitness = _by_gene(table, "fitness")
     # It is carried over until a round closes, or an episode ends.
-    changed = np.append(True, np.any(fitness[1:-1] != fitness[:-2], axis=1))[: len(fitness) - 1]
-    new = np.append(changed, True)
+    new = np.ones(len(fitness), bool)
+    new[1:-1] = np.any(fitness[1:-1] != fitness[:-2], axis=1)
     axes.plot(table["steps"][new], fitness[new], linewidth=0.8)
     selections = table["steps"][table["evolved"] > 0]
     axes.vlines(selections, 0, 0.06, transform=axes.get_xaxis_transform(), color="black", lw=0.8)

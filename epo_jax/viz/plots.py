@@ -102,7 +102,7 @@ def _smoothed(steps: np.ndarray, values: np.ndarray, share: float) -> tuple[np.n
         np.searchsorted(steps, steps - reach),
         np.searchsorted(steps, steps + reach, "right"),
     )
-    sums = np.append(0, np.cumsum(values, dtype=float))
+    sums = np.cumulative_sum(values, dtype=float, include_initial=True)
     return steps, (sums[last] - sums[first]) / (last - first)
 
 

@@ -34,7 +34,7 @@ def render(
     policy, frames = policy.replace(env=policy.env.current()), min(frames, HIGHEST_CAP)
     draw = _film_on_host if policy.env.on_host else _film
     images, rewards = draw(policy, key, check_gene(policy, gene), frames)
-    returns = np.append(0, np.cumsum(rewards))  # before each step
+    returns = np.cumulative_sum(rewards, include_initial=True)  # before each step
     first, *rest = (
         drawings.captioned(image, f"step {step}   return {returns[step]:.5g}")
         for step, image in enumerate(images)
@@ -55,7 +55,7 @@ def _film(policy: Policy, key: Array, gene: Any, frames: int) -> Film:
         def pick(step: Step) -> Any:
             state = innermost(policy.env.environment, step.env_state)[1]
             if is_robot:
-                return jax.vmap(env.pose)(state), step.reward  # type: ignore[attr-defined]
+                return jax.vmap(env.pose)(state), step.reward
             return state if renders else step.observation, step.reward
 
         played, rows = play_greedily(policy, key, 1, gene, frames, recorder(frames, pick))
@@ -64,14 +64,14 @@ def _film(policy: Policy, key: Array, gene: Any, frames: int) -> Film:
     length, recorded = jax.device_get(interruptibly(lambda: record(policy)))
     rows, rewards = jax.tree.map(lambda x: x[:length], recorded)
     if is_robot:
-        return robots.film(env.mj_model, *rows), rewards  # type: ignore[attr-defined]
+        return robots.film(env.mj_model, *rows), rewards
     if renders:
         states = (jax.tree.map(lambda x, t=t: x[t], rows) for t in range(length))
-        return [_image(env.render(state)) for state in states], rewards  # type: ignore[attr-defined]
+        return [_image(env.render(state)) for state in states], rewards
     return _from_observations(task, rows, stock), rewards
 
 
-def _from_observations(task: Task, rows: np.ndarray, stock: bool) -> list[Image.Image]:
+def _from_observations(task: Task, rows: Any, stock: bool) -> list[Image.Image]:
     space, scene = task.observations, drawings.SCENES.get(type(task.snapshot.copy).__name__)
     pictures = space.pictures.parts
     if stock and scene:

@@ -19,7 +19,7 @@ _VIEW = np.array(
 def film(model: Any, places: np.ndarray, turns: np.ndarray) -> list[Image.Image]:
     """From each geom's position and rotation, [frames, geoms, 3] and [frames, geoms, 3, 3]."""
     shown = (model.geom_type > _FIELD) & (model.geom_group < _HIDDEN_GROUPS)
-    geoms = [geom for geom in np.flatnonzero(shown) if _color(model, geom)[3] > 0]
+    geoms = [geom for geom in np.flatnonzero(shown).tolist() if _color(model, geom)[3] > 0]
     moving = [geom for geom in geoms if model.geom_bodyid[geom] > 0] or geoms
     outlines = {geom: _surface(model, geom) for geom in geoms}
     centres = places[:, moving].mean(axis=1)

@@ -46,7 +46,7 @@ class Pretrain(Playing):
     name = "pretrain"
 
     config: PretrainConfig
-    given: Policy | None  # the config's player
+    given: Policy | None = struct.field()  # the config's player
     minibatch_count: int = static()
 
     @classmethod

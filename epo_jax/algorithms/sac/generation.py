@@ -91,7 +91,7 @@ class SAC(Playing):
     def new_agent(self) -> SoftActorCritic:
         config, actor = self.config, actor_only(self.config, self.env)
         critic = TwinCritic(config.critic, self.env.actions.size)
-        agent = SoftActorCritic(**vars(actor) | {"critic": critic})
+        agent = SoftActorCritic(**vars(actor.replace(critic=critic)))
         agent = agent.replace(detach_actor=agent.encoder_groups == ["encoder", "encoder"])
         if config.decoder is None:
             return agent
