@@ -6,12 +6,14 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from PIL import Image, ImageSequence
 
 import epo_jax
 from epo_jax import Config, ConfigError, Network, cli
 from epo_jax.run import loop
 from tests.helpers import assert_same_bits, some_devices, tiny, train
 from tests.probes import Probe
+from tests.test_sac import small
 
 KEY, change = jax.random.key(0), dataclasses.replace
 OPTIONS = {"devices": some_devices(1), "progress": False, "checkpoint_seconds": 0}
@@ -37,6 +39,29 @@ def test_the_record_and_the_callback_get_the_policy_that_was_evaluated(evaluated
     assert_same_bits(result.state.record.policy.params, policies[best].params)
     greedy = epo_jax.evaluate(policies[best], KEY)
     assert abs(greedy.mean() - result.state.best_return) < greedy.std()
+
+
+@pytest.mark.slow
+def test_sac_is_evaluated_on_two_devices_and_on_the_host():
+    config = small("gymnasium:CartPole-v1", 4, evaluate_every=32, evaluate_episodes=3)
+    result, plain = train(config, devices=2), train(change(config, evaluate_every=None), devices=2)
+    assert (result.metrics["eval_return"] > 7).tolist() == [False, True] * 2
+    assert_same_bits(result.policy.params, plain.policy.params)
+
+
+@pytest.mark.slow
+def test_a_film_shows_a_robot_under_a_caption_that_counts(tmp_path):
+    policy = train(tiny("playground:CartpoleBalance", 1)).policy
+    epo_jax.render(policy, KEY, tmp_path / "film.gif", frames=9)
+    frames = [
+        np.array(x.convert("RGB"), int)
+        for x in ImageSequence.all_frames(Image.open(tmp_path / "film.gif"))
+    ]
+    assert len(np.unique([frame[:22] for frame in frames], axis=0)) == 9
+    brown = (
+        np.abs(frames[0] - [178, 127, 76]).max(axis=-1) < 9
+    )  # the cart's and the pole's material
+    assert 0.01 < brown.mean() < 0.2
 
 
 def test_the_learners_metrics(evaluated):

@@ -330,8 +330,9 @@ print(exported[0], policy.value(observations).tolist())
 
 def test_trackers_get_every_row(tmp_path, offline_wandb):
     result = train(CONFIG, run_dir=tmp_path, track=["tensorboard", "wandb"])
-    events = EventAccumulator(str(tmp_path / "tensorboard"), {"tensors": 0}).Reload().Tensors("kl")
-    assert [event.step for event in events] == result.metrics["steps"].tolist()
+    events = EventAccumulator(str(tmp_path / "tensorboard"), {"tensors": 0}).Reload()
+    assert [event.step for event in events.Tensors("kl")] == result.metrics["steps"].tolist()
+    assert [x.step for x in events.Tensors("steps_per_second")] == [*result.metrics["steps"][1:]]
     (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert all(
         str(float(kl))[:12].encode() in record.read_bytes() for kl in result.metrics["entropy"]

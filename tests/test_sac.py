@@ -32,7 +32,7 @@ class Doors:
 
 def small(env, generations, **changes):
     sizes = {"num_envs": 4, "rollout_length": 4, "updates": 8, "batch_size": 32, "buffer_size": 80}
-    settings = sizes | {"actor": SMALL, "critic": SMALL} | changes
+    settings = sizes | {"actor": SMALL, "critic": SMALL, "schedule": "constant"} | changes
     return SACConfig(env=env, total_steps=16 * generations, **settings)
 
 
@@ -48,7 +48,7 @@ def test_values_go_on_past_a_truncation_and_entropy_meets_its_target(result):
     policy, metrics = result.policy, result.metrics
     observation = Doors().reset(KEY)[1]
     entropy, alpha = metrics["entropy"][-50:].mean(), metrics["alpha"][-50:].mean()
-    assert entropy == pytest.approx(0.3 * np.log(2), abs=0.02)
+    assert entropy == pytest.approx(0.6 * np.log(2), abs=0.02)
     # The soft value V solves V = α·ln(exp(1 / α) + exp((0.6 + 0.7·V) / α)).
     value = 0.0
     for _ in range(100):

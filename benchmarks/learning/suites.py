@@ -216,12 +216,15 @@ def sac() -> dict[str, Row]:
             "PPO": Config(**shared, **networks, num_genes=1, num_envs=16),
         }
 
-    catch = algorithms("Catch-bsuite", 60_000, 2048, "deterministic")
-    return {
-        "CartPole, 150k steps": Row(algorithms("CartPole-v1", 150_000, 4096), target=475),
-        "Acrobot, 150k steps": Row(algorithms("Acrobot-v1", 150_000, 4096), target=-100),
-        "Catch from pixels, 60k steps": Row(catch, target=0.9),
+    tasks = {
+        "CartPole, 150k steps": (algorithms("CartPole-v1", 150_000, 4096), 475),
+        "Acrobot, 150k steps": (algorithms("Acrobot-v1", 150_000, 4096), -100),
+        "Catch from pixels, 60k steps": (
+            algorithms("Catch-bsuite", 60_000, 2048, "deterministic"),
+            0.9,
+        ),
     }
+    return {name: Row(x, target=target, first_seed=500) for name, (x, target) in tasks.items()}
 
 
 def pretraining() -> dict[str, Row]:
@@ -234,6 +237,15 @@ def pretraining() -> dict[str, Row]:
     }
     columns = dict.fromkeys(["random", *encoders], frozen)
     return {"A square in static": Row(columns, encoders=encoders)}
+
+
+def ndigo() -> dict[str, Row]:
+    """Fewer environments give its model more gradient steps."""
+    sea = Config(
+        env="DeepSea-bsuite", env_kwargs={"size": 14}, num_genes=1, num_envs=16, total_steps=2e5
+    )
+    curious = change(sea, curiosity=Curiosity(method="ndigo", horizon=3, belief_size=64))
+    return {"DeepSea 14": Row({"none": sea, "ndigo": curious}, target=0.9)}
 
 
 def noisy_screen() -> dict[str, Row]:
@@ -304,7 +316,8 @@ SUITES: dict[str, Callable[[], dict[str, Row]]] = {
     for suite in (
         defaults, glitches, strategy_glitches, rare_rewards, presets, small_tasks, large_tasks,
         ablation, sizes, strategies, memory, curiosity, encoders, augmentation, other_libraries,
-        options, sac, pretraining, noisy_screen, craftax, brax, puzzles, privileged, randomized,
+        options, sac, pretraining, ndigo, noisy_screen,
+        craftax, brax, puzzles, privileged, randomized,
     )
 }  # fmt: skip
 WITH_RANDOM = ("craftax", "brax", "puzzles")

@@ -3,11 +3,11 @@
 import abc
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from epo_jax.agents.policy import Policy
 from epo_jax.agents.protocol import ParamGroups
@@ -70,6 +70,8 @@ class Playing(Trainer, abc.ABC):
         config = self.config
         return make_optimizer(config.optimizer, config.learning_rate, config.weight_decay)
 
-    def descend(self, weights: ParamGroups, gradients: ParamGroups, state: Any) -> tuple[Any, Any]:
+    def descend(
+        self, weights: ParamGroups, gradients: ParamGroups, state: Any, scale: ArrayLike = 1.0
+    ) -> tuple[Any, Any]:
         change, state = self.optimizer.update(gradients, state, weights)
-        return jax.tree.map(jnp.add, weights, change), state
+        return optax.apply_updates(weights, optax.tree.scale(scale, change)), state

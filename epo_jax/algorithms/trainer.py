@@ -108,6 +108,11 @@ class Trainer(struct.PyTreeNode, abc.ABC):
         """The settings of which the policy's agent holds a copy."""
         return {"observation_clip": self.config.observation_clip}
 
+    def progress(self, generation: Array) -> Array:
+        """The share of the run that is done, for a schedule."""
+        # A user's own loop may go past the end, where a falling one would stop all learning.
+        return generation % self.generations / self.generations
+
     def env_states(self, state: AnyState) -> Any:
         """Those of the episodes under way, if any outlive a generation."""
         return None

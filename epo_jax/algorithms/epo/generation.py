@@ -111,7 +111,9 @@ class EPO(Plan):
         screen, kept = screening.settle(self, shared.screen, evidence, before, learnt, batch)
         policy, learner = kept.put_in(policy, learner)
 
-        numbers = losses, trainable(self, policy, addons), policy.observation_moments
+        # A norm can overflow where its gradient is sound.
+        checked = [x for name, x in losses.items() if not name.startswith("gradient_norm/")]
+        numbers = checked, trainable(self, policy, addons), policy.observation_moments
         metrics = losses | {
             **scores.metrics(finished),
             "explained_variance": explained_variance(self, batch),

@@ -119,9 +119,9 @@ def learn(
         ), metrics
 
     indices = plan.minibatches.indices(key)
-    # A user's own loop may go past the end, where a falling schedule would stop all learning.
-    progress = generation % plan.generations / plan.generations
-    schedule = plan.schedule.start_generation(learner.learning_rate_scale, progress)
+    schedule = plan.schedule.start_generation(
+        learner.learning_rate_scale, plan.progress(generation)
+    )
     start = trainable(plan, policy, addons), learner, schedule
     drawn = jnp.arange(len(indices)), indices, _advantages(plan, policy, batch, indices)
     (groups, learner, schedule), metrics = jax.lax.scan(update, start, drawn)

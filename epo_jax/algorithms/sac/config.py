@@ -35,11 +35,13 @@ class SACConfig(Evaluated, AgentSettings):
     """The shape of each of the two Q networks."""
     gamma: Fraction = 0.99
     """The discount."""
-    tau: Fraction = 0.005
+    tau: Fraction = 0.02
     """How far the slow Q networks move towards the others after each gradient step."""
-    learning_rate: NonNegative = 1e-3
+    learning_rate: NonNegative = 3e-3
     """The optimiser's step size."""
-    entropy_target: Fraction = 0.3
+    schedule: Literal["constant", "linear", "cosine"] = "linear"
+    """Whether that step size stays, or falls to 0 over `total_steps`."""
+    entropy_target: Fraction = 0.6
     """The entropy that α steers to, as a share of that of a uniform choice of legal actions."""
     initial_alpha: Positive = 0.1
     """The first weight of entropy, in reward units."""

@@ -15,6 +15,7 @@ from epo_jax.agents.policy import Policy
 from epo_jax.agents.protocol import ParamGroups
 from epo_jax.agents.soft import SoftActorCritic
 from epo_jax.algorithms import common
+from epo_jax.algorithms.epo.schedules import CURVES
 from epo_jax.algorithms.evaluation import judged
 from epo_jax.algorithms.observing import observe
 from epo_jax.algorithms.playing import Playing, Tally
@@ -135,7 +136,9 @@ class SAC(Playing):
         played = self.play(state.policy, own.rollout, shared.tally, play_key)
         replay = own.replay.add(Steps.of(Batch.of(played.trajectory, {})))
         policy = observe(self, state.policy, played.trajectory.observation)
-        policy, learner, losses = self.learn(policy, shared.learner, replay, learn_key)
+        curve = CURVES.get(self.config.schedule, jnp.ones_like)
+        scale = jnp.asarray(curve(self.progress(state.generation)), jnp.float32)
+        policy, learner, losses = self.learn(policy, shared.learner, replay, scale, learn_key)
 
         fault = common.fault(played.metrics["fault"], (losses, policy.params))
         metrics = played.metrics | losses | {"alpha": jnp.exp(learner.log_alpha), "fault": fault}
@@ -145,7 +148,7 @@ class SAC(Playing):
         return after, metrics | evaluation
 
     def learn(
-        self, policy: Policy, learner: Learner, replay: Replay, key: Array
+        self, policy: Policy, learner: Learner, replay: Replay, scale: Array, key: Array
     ) -> tuple[Policy, Learner, Metrics]:
         config, (draw_key, noise_key) = self.config, jax.random.split(key)
         agent: Any = policy.agent
@@ -156,7 +159,9 @@ class SAC(Playing):
             target = targets(config, agent, params, learner.slow, alpha, steps)
             found = jax.grad(loss, has_aux=True)(params, config, agent, alpha, steps, target, key)
             gradients, metrics = pooled_mean(found, self.axis)
-            params, optimizer_state = self.descend(params, gradients, learner.optimizer_state)
+            params, optimizer_state = self.descend(
+                params, gradients, learner.optimizer_state, scale
+            )
             followed = {group: params[group] for group in learner.slow}
             slow = optax.incremental_update(followed, learner.slow, config.tau)
             # Gradient descent on ln α·(entropy − target).
