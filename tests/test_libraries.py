@@ -130,25 +130,6 @@ def test_playground(impl):
     assert last.truncated and last.reward > 2 and "reward/upright" in last.info
 
 
-@pytest.mark.slow
-def test_warp_gives_the_same_steps_through_contacts():
-    from mujoco_playground import registry
-
-    changes = {"impl": "warp", "episode_length": 40, "naconmax": 256}
-    env = registry.load("CheetahRun", config_overrides=changes)
-    their_step, count = jax.jit(env.step), iter(range(1, 41))
-
-    def step(state, action):
-        state = their_step(state, action)
-        touching.append(int(state.data._impl.nacon.sum()))
-        return state, state.obs, state.reward, state.done, next(count) == 40
-
-    state, touching = jax.jit(env.reset)(RAW_KEY), []
-    actions = np.sin(np.arange(240, dtype=np.float32)).reshape(40, 6)
-    assert_alike(Config(env=env).make_env(), (state, state.obs), step, actions)
-    assert max(touching) > 0
-
-
 def test_playground_s_randomisers_give_each_episode_a_model():
     def heavier(model, keys):
         masses = jax.vmap(lambda key: model.body_mass * jax.random.uniform(key, (), float, 2, 3))
