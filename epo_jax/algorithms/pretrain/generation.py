@@ -46,8 +46,8 @@ class Pretrain(Playing):
     name = "pretrain"
 
     config: PretrainConfig
-    given: Policy | None = struct.field()  # the config's player
     minibatch_count: int = static()
+    given: Policy | None = None  # the config's player
 
     @classmethod
     def create(cls, config: PretrainConfig, devices: int, memory: float) -> Self:
@@ -76,7 +76,7 @@ class Pretrain(Playing):
         resolved = common.canonicalize(config, **sizes, player=None)
         generations = common.generation_count(config.total_steps, steps * devices)
         player = jax.device_get(config.player)  # free of the devices that trained it
-        return cls(resolved, env, np.int32(generations), devices, (), envs, player, count)  # type: ignore[arg-type]
+        return cls(resolved, env, np.int32(generations), devices, (), envs, count, player)  # type: ignore[arg-type]
 
     @property
     def new_agent(self) -> ActorCritic:
