@@ -108,6 +108,7 @@ def choice(result):
     ],
     ids=["a prize", "a disaster", "a glitch up", "a glitch down"],
 )
+@pytest.mark.slow
 def test_a_large_reward_counts_if_it_recurs(params, best):
     assert choice(train(odds(**params))) == best
 
@@ -119,6 +120,7 @@ def test_a_treasure_is_learnt_from_its_first_sighting():
     assert sum(epo_jax.evaluate(train(sea, seed).policy, KEY).mean() > 0.9 for seed in range(6)) > 3
 
 
+@pytest.mark.slow
 def test_a_range_that_an_outlier_has_set_comes_back():
     wide = train(odds(dataclasses.replace(PLAY, total_steps=20_000), safe=1e6, risky=1e6)).policy
     wide.params["critic"]["head"]["bias"] = np.float32(np.arange(64) == 6) * 20  # values near 0

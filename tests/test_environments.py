@@ -42,6 +42,7 @@ class Dials(gymnasium.Env):
         return {"first": self.wanted[0], "second": np.float32(self.wanted[1:])}
 
 
+@pytest.mark.slow
 def test_a_gymnasium_instance_with_nested_spaces_is_learnt_on_two_devices():
     result = train(tiny(Dials(), 100, learning_rate=0.02), devices=2)
     policy = result.policy
@@ -51,6 +52,7 @@ def test_a_gymnasium_instance_with_nested_spaces_is_learnt_on_two_devices():
     assert (dials.tolist(), choice) == ([1, 2], 6)
 
 
+@pytest.mark.slow
 def test_other_processes_give_the_same_bits_and_end_with_the_run():
     vector = gymnasium.make_vec("CartPole-v1", 3, "sync")
     here, there = (

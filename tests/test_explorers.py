@@ -91,6 +91,7 @@ def test_the_picture_shows_every_birth_and_trait(run, folder, tmp_path):
     assert all(title in text for title in ("descent", "curiosity by gene", "entropy by gene"))
 
 
+@pytest.mark.slow
 def test_devices_agree_without_a_master_and_without_evolution(run):
     config = dataclasses.replace(CONFIG, master=None, evolution=None, total_steps=4096)
     result = train(config, devices=2, init=run.policy)

@@ -132,6 +132,7 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
+@pytest.mark.slow
 def test_two_hosts_train_save_resume_and_agree(tmp_path):
     address = free_address()
     # The second host is given a folder of its own, as on a pod without a shared disk.

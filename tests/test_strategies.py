@@ -36,6 +36,7 @@ def test_it_learns_resumes_and_shares_the_tools(tmp_path):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_devices_and_slices_change_nothing_and_no_weights_travel():
     config = dataclasses.replace(SMALL, variant="nsra", archive_size=5, optimizer=optax.sgd)
     one, spread = train(config), train(dataclasses.replace(config, slice_size=4), devices=4)
