@@ -2,7 +2,6 @@
 
 import numbers
 import os
-import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,12 @@ import numpy as np
 
 from epo_jax.run.train import Result
 from epo_jax.store.folder import METRICS
+from epo_jax.store.sweep_folders import entry_and_task, labels_of
 from epo_jax.store.tables import Table, columns, read_csv
 
 ByTask = dict[str, list[Table]]
 """A table for each seed. The only task has the name ""."""
 Groups = dict[str, ByTask]
-
-_TASK = "env="
 
 
 def gather(runs: Any) -> Groups:
@@ -82,9 +80,7 @@ def _in_folder(path: str | os.PathLike[str]) -> Groups:
     for file in sorted(folder.glob(METRICS)) or sorted(folder.rglob(METRICS)):
         if not file.stat().st_size:
             continue
-        names = [urllib.parse.unquote(part) for part in file.parent.relative_to(folder).parts]
-        task = next((name.removeprefix(_TASK) for name in names if name.startswith(_TASK)), "")
-        label = ", ".join(name for name in names if not name.startswith((_TASK, "seed-")))
+        label, task = entry_and_task(labels_of(folder, file.parent))
         found.setdefault(label, {}).setdefault(task, []).append(read_csv(file))
     if not found:
         raise ValueError(f"{folder} holds no metrics: it is not a run, or a folder of runs.")

@@ -17,7 +17,7 @@ from epo_jax.algorithms.trainer import AnyState, Trainer
 from epo_jax.fingerprints import is_key, raw
 from epo_jax.run import devices as pool
 from epo_jax.run.interrupts import interruptibly
-from epo_jax.run.loop import CHUNK_ROWS, Loop, NonFiniteError
+from epo_jax.run.loop import CHUNK_ROWS, Loop, NonFiniteError, paced
 
 _CHUNK_SECONDS = 1.0  # the host's work between chunks grows with the runs
 
@@ -44,10 +44,9 @@ def run(loops: list[Loop], progress: bool) -> None:
                     if loop.is_live and loop.done == done:
                         with contextlib.suppress(NonFiniteError):
                             loop.accept(_member(states, index), _member(tables, index), count)
-                        loop.save(if_due=True)
+                        loop.agree(count, stop=False)  # which saves, and hears of a preemption
                         bar.update(count)
-                paced = int(count * _CHUNK_SECONDS / (time.perf_counter() - began))
-                count = min(max(paced, 1), CHUNK_ROWS)
+                count = paced(count, began, _CHUNK_SECONDS)
         finally:
             for loop in loops:
                 loop.save()

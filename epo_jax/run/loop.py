@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
+from epo_jax.agents.policy import Policy
 from epo_jax.algorithms.common import FAULTS
 from epo_jax.algorithms.trainer import AnyState, Trainer
 from epo_jax.run import devices as pool
@@ -73,6 +74,11 @@ class Loop:
         return self.fault is None and self.done < int(self.trainer.generations)
 
     @property
+    def policy(self) -> Policy:
+        """Free of the training devices, so that it goes wherever its inputs are."""
+        return jax.device_put(jax.device_get(self.state.policy))
+
+    @property
     def metrics(self) -> Table:
         """With the rows up to any fault, which go past `state`."""
         return _joined(self.chunks + self._after_fault)
@@ -86,23 +92,23 @@ class Loop:
             total=total * size, initial=self.done * size, unit=unit, unit_scale=True, disable=hidden
         )
         count, stop, error = 1, False, None
+        call = None if callback is None else self._with_policy(callback)
         try:
             while self.done < total and not stop:
                 began = time.perf_counter()
                 arguments = self.devices, self.trainer, self.state, count, CHUNK_ROWS
                 advance = functools.partial(pool.advance, *arguments)
                 chunk = self.accept(*interruptibly(advance), count)
-                paced = int(count * _CHUNK_SECONDS / (time.perf_counter() - began))
+                wanted = min(paced(count, began, _CHUNK_SECONDS), total - self.done)
                 bar.set_postfix({"return": f"{chunk['episode_return'][-1]:.4g}"}, refresh=False)
                 bar.update(count * size)
                 try:
                     row = {name: rows[0] for name, rows in chunk.items()}
-                    asked = callback is not None and _is_true(_call(callback, row, self.state))
+                    asked = call is not None and _is_true(call(row))
                 except Exception as raised:  # other hosts must hear of it before they can save
                     asked, error = True, raised
                 # A callback may stop the run after any generation, so it gets them one by one.
-                count = 1 if callback else min(max(paced, 1), CHUNK_ROWS, total - self.done)
-                count, stop = self._agree(count, asked)
+                count, stop = self.agree(wanted if call is None else 1, asked)
         except BaseException:
             if self.hosts.count == 1:  # the others would not know to join in
                 self.save()
@@ -130,7 +136,14 @@ class Loop:
             warnings.warn(f"{self.untold.pop(name)} The metric {name} counts them.", stacklevel=4)
         return chunk
 
-    def _agree(self, count: int, stop: bool) -> tuple[int, bool]:
+    def _with_policy(self, callback: Callback) -> Callback:
+        """One that needs a `policy` gets the current one."""
+        parameters = {} if inspect.isbuiltin(callback) else inspect.signature(callback).parameters
+        if "policy" in parameters and parameters["policy"].default is inspect.Parameter.empty:
+            return lambda row: callback(row, policy=self.policy)
+        return callback
+
+    def agree(self, count: int, stop: bool) -> tuple[int, bool]:
         """Settle with the other hosts on the next chunk's length, on saving, and on stopping."""
         caught = self.signals.caught or signal.SIGTERM * preempted()
         shortest, stopped, any_due, caught = self.hosts.largest(-count, stop, self._is_due, caught)
@@ -145,15 +158,18 @@ class Loop:
             self.recording and time.perf_counter() - self.saved_at >= self.recording.seconds
         )
 
-    def save(self, if_due: bool = False) -> None:
-        if if_due and not self._is_due:
-            return
+    def save(self) -> None:
         if self.recording and (unsaved := self.chunks[self.saved_chunks :]):
             with self.signals.shielded():
                 self.chunks[self.saved_chunks :] = [_joined(unsaved)]
                 self.recording.save(self.state, self.chunks[-1])
                 self.saved_chunks = len(self.chunks)
             self.saved_at = time.perf_counter()
+
+
+def paced(count: int, began: float, seconds: float) -> int:
+    """The generations that fit into `seconds`, if `count` of them have just run since `began`."""
+    return min(max(int(count * seconds / (time.perf_counter() - began)), 1), CHUNK_ROWS)
 
 
 def run_mapped(devices: pool.Devices, trainer: Trainer, state: AnyState) -> tuple[AnyState, Any]:
@@ -197,17 +213,6 @@ def _fault(chunk: Table, row: int, done: int) -> NonFiniteError:
     elif losses:
         source = " and ".join(losses)
     return NonFiniteError(f"Generation {done + row + 1} has a NaN or an infinity in {source}.")
-
-
-def _call(callback: Callback, row: dict[str, Any], state: AnyState) -> Any:
-    wanted = (
-        None
-        if inspect.isbuiltin(callback)
-        else inspect.signature(callback).parameters.get("policy")
-    )
-    if wanted is None or wanted.default is not wanted.empty:
-        return callback(row)
-    return callback(row, policy=jax.device_put(jax.device_get(state.policy)))
 
 
 def _is_true(answer: Any) -> bool:

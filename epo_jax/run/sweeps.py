@@ -7,7 +7,6 @@ import functools
 import itertools
 import numbers
 import os
-import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -21,16 +20,13 @@ from epo_jax.algorithms.common import AgentSettings
 from epo_jax.run import devices as pool
 from epo_jax.run import lockstep
 from epo_jax.run.hosts import Hosts
-from epo_jax.run.interrupts import GRACE_SECONDS, stoppable
 from epo_jax.run.loop import Loop, NonFiniteError
 from epo_jax.run.planning import check_kind
-from epo_jax.run.train import Request, Result, open_run, plan_run, result_of
+from epo_jax.run.train import Request, Result, opened, plan_run, result_of
 from epo_jax.settings import ConfigError, Settings
 from epo_jax.store.folder import local_path
 from epo_jax.store.stored_config import from_json
-
-Labels = tuple[str, ...]
-"""The folders from a sweep's own to its seeds', such as ("learning_rate=0.001", "env=Pendulum")."""
+from epo_jax.store.sweep_folders import Labels, entry_and_task, folder_of
 
 
 class Member(NamedTuple):
@@ -39,7 +35,7 @@ class Member(NamedTuple):
     config: AgentSettings
 
     def folder(self, root: Path | None) -> Path | None:
-        return root and root.joinpath(*map(_as_folder, self.labels), f"seed-{self.seed}")
+        return root and folder_of(root, self.labels, self.seed)
 
 
 def sweep(
@@ -75,10 +71,12 @@ def sweep(
     for member, result in zip(
         members, train_all(members, request, run_dir, together, progress), strict=True
     ):
-        tasks = [x.removeprefix("env=") for x in member.labels if x.startswith("env=")]
-        label = ", ".join(x for x in member.labels if not x.startswith("env=")) or "result"
-        place = results.setdefault(label, {}) if tasks else results
-        place.setdefault(tasks[0] if tasks else label, []).append(result)
+        entry, task = entry_and_task(member.labels)
+        entry = entry or "result"
+        if task:
+            results.setdefault(entry, {}).setdefault(task, []).append(result)
+        else:
+            results.setdefault(entry, []).append(result)
     return results
 
 
@@ -135,18 +133,16 @@ def train_all(
         joint = _can_join(plans[indices[0]], len(indices), devices, together)
         groups += [indices] if joint else [[index] for index in indices]
 
-    results, grace = {}, GRACE_SECONDS if Hosts(devices).count == 1 else None
+    results = {}
     for indices in groups:
-        with stoppable(grace, from_users=bool(root)) as signals, contextlib.ExitStack() as stack:
-            loops = [open_run(plans[index], signals, stack) for index in indices]
-            stack.callback(signals.cancel)
+        with opened([plans[index] for index in indices]) as loops:
             _run(loops, progress)
         for index, loop in zip(indices, loops, strict=True):
             results[index] = result_of(loop)
             if loop.fault:
                 name = ", ".join([*members[index].labels, f"seed {members[index].seed}"])
                 warnings.warn(f"{name} has diverged. {loop.fault}", stacklevel=3)
-        if signals.caught:  # the program's own handler has had it, and has returned
+        if loops[0].signals.caught:  # the program's own handler has had it, and has returned
             raise KeyboardInterrupt
     return [results[index] for index in range(len(members))]
 
@@ -184,8 +180,3 @@ def _in_words(value: Any) -> str:
     if isinstance(value, str | numbers.Number | Settings | tuple | list | dict | None):
         return str(value)
     return getattr(value, "__name__", type(value).__name__)
-
-
-def _as_folder(label: str) -> str:
-    """With %XX for what would name another folder, or none on some system."""
-    return re.sub(r'[/\\:*?"<>|%\0]|^\.', lambda found: f"%{ord(found[0]):02X}", label)

@@ -7,10 +7,9 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -92,10 +91,7 @@ def train(
             raise ConfigError("Under jax.jit or jax.vmap, use callback=None and run_dir=None.")
         return _traced(plan.devices, plan.trainer, plan.key, init)
 
-    grace = GRACE_SECONDS if plan.hosts.count == 1 else None  # hosts can only stop together
-    with stoppable(grace, from_users=bool(plan.folder)) as signals, contextlib.ExitStack() as stack:
-        run = open_run(plan, signals, stack)
-        stack.callback(signals.cancel)  # first of all clean-up: trackers may take a while to flush
+    with opened([plan]) as (run,):
         run.run(callback, progress)
     return result_of(run)
 
@@ -146,7 +142,18 @@ def plan_run(
     return RunPlan(written, config, key, request, chosen, hosts, folder, trainer, traced)
 
 
-def open_run(plan: RunPlan, signals: Signals, stack: contextlib.ExitStack) -> loop.Loop:
+@contextlib.contextmanager
+def opened(plans: list[RunPlan]) -> Iterator[list[loop.Loop]]:
+    """Runs on the same devices, started or resumed. Within the block a signal stops them safely."""
+    first = plans[0]
+    grace = GRACE_SECONDS if first.hosts.count == 1 else None  # hosts can only stop together
+    with stoppable(grace, bool(first.folder)) as signals, contextlib.ExitStack() as stack:
+        loops = [_open(plan, signals, stack) for plan in plans]
+        stack.callback(signals.cancel)  # first of all clean-up: trackers may take a while to flush
+        yield loops
+
+
+def _open(plan: RunPlan, signals: Signals, stack: contextlib.ExitStack) -> loop.Loop:
     """Start or resume it, and hold its folder until `stack` closes."""
     written, config, key, request, devices, hosts, folder, trainer, _ = plan
     stack.enter_context(trainer.env.session())
@@ -169,8 +176,7 @@ def open_run(plan: RunPlan, signals: Signals, stack: contextlib.ExitStack) -> lo
 
 
 def result_of(run: loop.Loop) -> Result:
-    # Free of the training devices, the policy goes wherever its inputs are.
-    return Result(run.state, jax.device_put(jax.device_get(run.state.policy)), run.metrics)
+    return Result(run.state, run.policy, run.metrics)
 
 
 def _with_later_metrics(earlier: Metrics, names: list[str]) -> Metrics:
