@@ -211,7 +211,7 @@ def test_ndigo(agree):
     *found, grads = ours(weights)
     params, steps = as_tensors(weights), jax.tree.map(tensor, steps)
     cell, actions = params["belief"], F.one_hot(steps.action, 2).float()
-    belief, previous, errors = tensor(start.state), tensor(start.action), {}
+    belief, previous, guesses, errors = tensor(start.state), tensor(start.action), {}, {}
     for t in range(9):
         going = steps.time[t, ..., None]
         inputs = torch.cat(
@@ -221,10 +221,17 @@ def test_ndigo(agree):
         belief = torch.gru_cell(inputs[:, 0], (belief * going)[:, 0], *kernels)[:, None]
         previous = actions[t]
         for k in range(1, min(3, 9 - t) + 1):
-            guess = mlp(params[f"head_{k}"], torch.cat([belief, *actions[t : t + k]], -1))
-            error = (guess - steps.next_observation[t + k - 1]).square().mean(-1)
+            guesses[t, k] = mlp(params[f"head_{k}"], torch.cat([belief, *actions[t : t + k]], -1))
+            error = (guesses[t, k] - steps.next_observation[t + k - 1]).square().mean(-1)
             errors[t, k] = error * ~steps.terminated[t : t + k - 1].any(0)
-    gains = [errors[t - 1, 2] - errors[t, 1] * steps.time[t] for t in range(1, 9)]
+
+    def gain(t):
+        """The difference of the two errors, averaged over outcomes that lie around b(t)'s guess."""
+        outcomes = guesses[t, 1] + torch.tensor([-0.5, 0.5]).reshape(2, 1, 1, 1)
+        earlier, informed = ((x - outcomes).square() for x in (guesses[t - 1, 2], guesses[t, 1]))
+        return (earlier - informed).mean((0, -1)) * steps.time[t]
+
+    gains = [gain(t) for t in range(1, 9)]
     expected = sum(errors.values()).mean() / 27
     expected.backward()
     agree("NDIGO", "outputs", found, [torch.stack([0 * gains[0], *gains]), belief, expected])

@@ -25,7 +25,7 @@ KEY, CATCH = jax.random.key(0), "Catch-bsuite"
 SIZES = {"num_envs": 8, "rollout_length": 8, "minibatches": 2}
 ENCODER = Network(encoder="conv", latents=8)
 CONFIG = PretrainConfig(
-    env=CATCH, actor=ENCODER, total_steps=64 * 150, learning_rate=0.005, prior_weight=0.1, **SIZES
+    env=CATCH, actor=ENCODER, total_steps=64 * 150, learning_rate=0.005, **SIZES
 )
 
 

@@ -236,7 +236,7 @@ def pretraining() -> dict[str, Row]:
         for method in ("vae", "inverse")
     }
     columns = dict.fromkeys(["random", *encoders], frozen)
-    return {"A square in static": Row(columns, encoders=encoders)}
+    return {"A square in static": Row(columns, encoders=encoders, first_seed=500)}
 
 
 def ndigo() -> dict[str, Row]:
@@ -245,7 +245,7 @@ def ndigo() -> dict[str, Row]:
         env="DeepSea-bsuite", env_kwargs={"size": 14}, num_genes=1, num_envs=16, total_steps=2e5
     )
     curious = change(sea, curiosity=Curiosity(method="ndigo", horizon=3, belief_size=64))
-    return {"DeepSea 14": Row({"none": sea, "ndigo": curious}, target=0.9)}
+    return {"DeepSea 14": Row({"none": sea, "ndigo": curious}, target=0.9, first_seed=500)}
 
 
 def noisy_screen() -> dict[str, Row]:
@@ -258,8 +258,8 @@ def noisy_screen() -> dict[str, Row]:
     }
     columns = {name: change(maze, curiosity=bonus) for name, bonus in bonuses.items()}
     return {
-        "Paintings seen in an episode": Row(columns, metric="info/paintings"),
-        "Share of steps at the screen": Row(columns, metric="info/watching"),
+        "Paintings seen in an episode": Row(columns, first_seed=500, metric="info/paintings"),
+        "Share of steps at the screen": Row(columns, first_seed=500, metric="info/watching"),
     }
 
 

@@ -153,7 +153,9 @@ class Curiosity(Learning):
 
     def _ndigo(self, context: Context) -> NDIGO:
         features = Features(self.width, context.policy.agent.encoder)
-        return NDIGO(WorldModel(features, self.belief_size, self.width), self.horizon, context)
+        outputs = min(context.observation_size, self.width)
+        model = WorldModel(features, self.belief_size, self.width, outputs)
+        return NDIGO(model, self.horizon, context)
 
     def _predict(self, state: AddOnState, steps: Trajectory, context: Context) -> Any:
         """Guesses of some features, [models, ...], the true ones, and perhaps a guessed action."""

@@ -38,8 +38,8 @@ class PretrainConfig(AgentSettings):
     """Gradient steps in each epoch. None: the most that divides, up to 16."""
     learning_rate: NonNegative = 1e-3
     """The optimiser's step size."""
-    prior_weight: NonNegative = 1.0
-    """For "vae": the weight of the KL to a standard normal."""
+    prior_weight: NonNegative = 0.1
+    """For "vae": the weight of the KL to a standard normal. At 1, sparse pictures are lost."""
     entropy_weight: NonNegative = 0.01
     """For "inverse": the weight of the bonus for the prediction's entropy."""
 
