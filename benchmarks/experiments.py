@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import resource
 import statistics
 import subprocess
 import tempfile
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import psutil
 
 import epo_jax
 from benchmarks.speed.workloads import CONFIGS, both
@@ -28,8 +28,15 @@ def timed(action) -> float:
 
 
 def command(*words) -> str:
-    """In a new process, imports included."""
-    return f"{timed(lambda: subprocess.check_output([*COMMAND, *map(str, words)])):.1f} s"
+    """Its time and peak memory in a new process, imports included."""
+    began, peak = time.perf_counter(), 0
+    with psutil.Popen([*COMMAND, *map(str, words)], stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.02)
+    if process.returncode:
+        raise RuntimeError(f"{words} failed.")
+    return f"{time.perf_counter() - began:.1f} s, {peak / 2**20:,.0f} MiB"
 
 
 def analysing(root: Path):
@@ -46,8 +53,6 @@ def analysing(root: Path):
         size = f"{entries} entries × {seeds} seeds × {rows:,} generations"
         yield f"`epo-jax compare`, {size}", command("compare", folder)
         yield f"`epo-jax plot`, {size}", command("plot", folder, "--metrics", "episode_return")
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-    yield "The most memory of those", f"{peak:,.0f} MiB"
 
 
 def deploying(root: Path):

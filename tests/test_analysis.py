@@ -100,3 +100,11 @@ def test_a_curve_leaves_out_carried_values_and_has_a_band_and_smooths():
     assert band.contains_points(axes[0].lines[1].get_xydata()[1:-1]).all()
     smooth = epo_jax.plot(noisy, smooth=0.2).axes[0].lines[0].get_ydata()
     assert smooth.std() < 0.4 * axes[0].lines[1].get_ydata().std()
+
+
+def test_entries_that_are_named_like_seeds_stay_apart(tmp_path):
+    labels = ["seed-1", "seed-2", "seed-averaged"]
+    for index, label in enumerate(labels):
+        write(tmp_path, (label,), 0, run([index] * 3))
+    found = compare(tmp_path, KEY).entries
+    assert [found[label].iqm.value for label in labels] == [0, 1, 2]

@@ -8,6 +8,7 @@ import numpy as np
 Scores = list[np.ndarray]
 
 RESAMPLES = 10_000
+_AT_ONCE = 2**22  # redrawn scores
 
 
 class Estimate(NamedTuple):
@@ -31,10 +32,14 @@ def interquartile_mean(scores: Scores) -> np.ndarray:
 
 def chance_of_improvement(ours: Scores, theirs: Scores) -> np.ndarray:
     """That a run of ours beats one of theirs on the same task. A tie counts half."""
+    from scipy import stats  # here, since it is slow to import
+
     chances = []
     for x, y in zip(ours, theirs, strict=True):
-        wins = sum(np.sign(x - one[..., None]).mean(axis=-1) for one in np.moveaxis(y, -1, 0))
-        chances.append((1 + wins / y.shape[-1]) / 2)
+        count = x.shape[-1]
+        ranks = stats.rankdata(np.concatenate([x, y], axis=-1), axis=-1)[..., :count]
+        wins = ranks.sum(axis=-1) - count * (count + 1) / 2  # Mann and Whitney's U
+        chances.append(wins / (count * y.shape[-1]))
     return np.mean(chances, axis=0)
 
 
@@ -59,13 +64,15 @@ def bootstrap(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`statistic(*groups)` and the ends of its interval. Seeds are redrawn within each task."""
 
-    def redrawn(x: np.ndarray) -> np.ndarray:
-        return x[..., rng.integers(x.shape[-1], size=(resamples, x.shape[-1]))]
+    def redrawn(scores: Scores, count: int) -> Scores:
+        return [x[..., rng.integers(x.shape[-1], size=(count, x.shape[-1]))] for x in scores]
 
-    value = statistic(*groups)
-    if any(x.shape[-1] < 2 for scores in groups for x in scores):
+    value, samples = statistic(*groups), [x for scores in groups for x in scores]
+    if any(x.shape[-1] < 2 for x in samples):
         return value, value * np.nan, value * np.nan
-    drawn = statistic(*(list(map(redrawn, scores)) for scores in groups))
-    tail = (1 - widened_level([x for scores in groups for x in scores])) / 2
+    pieces = min(1 + resamples * sum(x.size for x in samples) // _AT_ONCE, resamples)
+    counts = map(len, np.array_split(range(resamples), pieces))
+    drawn = np.concatenate([statistic(*(redrawn(x, n) for x in groups)) for n in counts], axis=-1)
+    tail = (1 - widened_level(samples)) / 2
     low, high = np.quantile(drawn, [tail, 1 - tail], axis=-1)
     return value, low, high
