@@ -68,7 +68,8 @@ def _ravel_like(vector: Array, gradients: Any) -> Array:
     if len(vector) < _MANY_WEIGHTS:
         return ravel_pytree(gradients)[0]
     # A CPU would fuse the kernels' transpositions into one concatenation, which is far slower.
-    flat, start = jnp.empty_like(vector), 0
+    # Over zeros, the first write would become a padding, which can take longer than all the rest.
+    flat, start = vector, 0
     for x in jax.tree.leaves(gradients):
         flat = jax.lax.dynamic_update_slice(flat, x.ravel().astype(flat.dtype), (start,))
         start += x.size
