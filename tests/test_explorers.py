@@ -101,6 +101,10 @@ def test_devices_agree_without_a_master_and_without_evolution(run):
         assert len({shard.data.tobytes() for shard in leaf.addressable_shards}) == 1
 
 
+def evolve(population, state, policy, progress):
+    return jax.jit(population.evolve)(state, policy, Moment(1, progress, None, None), KEY)
+
+
 def test_a_child_of_the_most_surprised_explorer_replaces_the_least(run):
     population = EPO.create(CONFIG, 1, 2**32).population
     strength = jnp.array([0, 0, 1, 2, 3, 4, 5, 6]) / 12
@@ -111,7 +115,7 @@ def test_a_child_of_the_most_surprised_explorer_replaces_the_least(run):
     policy = run.policy.replace(genome=genome, params=run.policy.params | {"actor": actor})
     surprise = jnp.array([-9.0, 9, 0, -1, 0, 1, 0, 0])
     state = run.state.shared.population.replace(surprise=surprise, returns=Returns.none(8))
-    _, bred, lineage = jax.jit(population.evolve)(state, policy, Moment(1, 0.5, None, None), KEY)
+    _, bred, lineage = evolve(population, state, policy, 0.5)
 
     assert lineage.parents[:, 0].tolist() == [0, 1, 2, 5, 4, 5, 6, 7]
     assert (-bred.params["actor"]["log_deviation"][:, 0]).tolist() == [0, 0, 2, 5, 4, 5, 6, 7]
@@ -119,6 +123,25 @@ def test_a_child_of_the_most_surprised_explorer_replaces_the_least(run):
     for name, values in genome.traits.items():
         assert np.flatnonzero(bred.genome.traits[name] != values).tolist() == [3]
         assert 0 < abs(np.log(bred.genome.traits[name][3] / values[5])) < 1
+
+
+@pytest.mark.parametrize(("fitness", "kept"), [(3.0, False), (5.0, False), (5.1, True)])
+def test_exploring_that_has_gained_nothing_is_undone(run, fitness, kept):
+    population, woke_with = EPO.create(CONFIG, 1, 2**32).population, run.policy
+    flat = RunningMoments(jnp.full(8, 5.0), jnp.zeros(8), jnp.full(8, 9.0))
+    returns = Returns.none(8).replace(block=flat, mark=jnp.float32(5), lowest=jnp.float32(0))
+    state = run.state.shared.population.replace(returns=returns)
+    state, awake, _ = evolve(population, state, woke_with, 0.5)
+    assert awake.genome.traits["curiosity"].any()
+
+    spoilt = jax.tree.map(lambda x: x + 1, (awake.params, awake.observation_moments))
+    agent = awake.agent.replace(observation_moments=spoilt[1])
+    state = state.replace(returns=state.returns.replace(fitness=jnp.full(8, fitness)))
+    _, rested, _ = evolve(population, state, awake.replace(params=spoilt[0], agent=agent), 0.9)
+    params, moments = spoilt if kept else (woke_with.params, woke_with.observation_moments)
+    assert_same_bits(rested.params["critic"], params["critic"])
+    assert_same_bits(rested.observation_moments, moments)
+    assert not rested.genome.traits["curiosity"].any()
 
 
 def test_only_curious_genes_learn_from_novelty(run):

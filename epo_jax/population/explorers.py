@@ -20,13 +20,16 @@ from jax.typing import ArrayLike
 
 from epo_jax.agents.genome import Genome
 from epo_jax.agents.policy import Policy
+from epo_jax.agents.protocol import ParamGroups
 from epo_jax.data.batch import Batch
 from epo_jax.naming import stored
 from epo_jax.ops.collectives import pooled_mean
 from epo_jax.ops.genetics import Evolution
 from epo_jax.ops.lineage import Lineage
 from epo_jax.ops.randomness import noise
+from epo_jax.ops.statistics import RunningMoments
 from epo_jax.ops.trees import where
+from epo_jax.ops.values import ValueRange
 from epo_jax.population.novelty import Novelty, Surprise
 from epo_jax.population.plateau import Returns
 from epo_jax.population.pool import Pool
@@ -37,10 +40,30 @@ _RENEWAL = 0.3  # the latest generation's share in a gene's surprise
 _CHILD_MUTATION = 0.2  # of `Evolution.mutation`: a child stays near enough to act like its parent
 
 
+class Fallback(struct.PyTreeNode):
+    """The policy as it was when the genes woke. Explorers can spoil the weights that they share."""
+
+    params: ParamGroups = stored("params")
+    genome: Genome = stored("")
+    observation_moments: RunningMoments | None = stored("observation_moments")
+    value_range: ValueRange = stored("value_range")
+
+    @classmethod
+    def of(cls, policy: Policy) -> "Fallback":
+        return cls(policy.params, policy.genome, policy.observation_moments, policy.value_range)
+
+    def restored(self, policy: Policy) -> Policy:
+        agent = policy.agent.replace(
+            observation_moments=self.observation_moments, value_range=self.value_range
+        )
+        return policy.replace(agent=agent, params=self.params, genome=self.genome)
+
+
 class Exploring(struct.PyTreeNode):
     novelty: Novelty = stored("novelty")
     surprise: Array = stored("surprise")  # [genes]: the mean over each one's recent steps
     returns: Returns = stored("returns")
+    fallback: Fallback = stored("fallback")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +94,8 @@ class Explorers(Population):
         if self.pool.evolution is None:
             policy = self._woken(policy, gene_key)
         novelty = Novelty.start(novelty_key, policy.env.observations.size)
-        return policy, Exploring(novelty, jnp.zeros(self.size, "float32"), Returns.none(self.size))
+        surprise = jnp.zeros(self.size, jnp.float32)
+        return policy, Exploring(novelty, surprise, Returns.none(self.size), Fallback.of(policy))
 
     def reported(self, genome: Genome) -> Array:
         return ~explores(genome) | explores(genome).all()
@@ -92,7 +116,8 @@ class Explorers(Population):
         latest = pooled_mean(found.surprise.mean(axis=(0, 1)), self.axis)
         surprise = state.surprise + _RENEWAL * (latest - state.surprise)
         returns = state.returns.after(steps, ~explores(policy.genome), self.axis)
-        return Exploring(novelty, surprise, returns), batch.replace(novelty=found.advantage)
+        state = state.replace(novelty=novelty, surprise=surprise, returns=returns)
+        return state, batch.replace(novelty=found.advantage)
 
     def relabel(self, policy: Policy, batch: Batch, gae_lambda: ArrayLike, key: Array) -> Batch:
         return self.pool.relabel(policy, batch, gae_lambda, key)
@@ -123,7 +148,10 @@ class Explorers(Population):
             breeds = (exploring.sum() > 1) & ((moment.generation + 1) % evolution.every == 0)
 
             winner = jnp.where(verdict.beaten, verdict.winner, policy.fittest)
-            swept = self._swept(policy, winner), Lineage.of(jnp.full(self.size, winner))
+            gained = verdict.beaten | (returns.fitness[winner] > returns.latest)
+            survivor = where(gained, policy, state.fallback.restored(policy))
+            state = state.replace(fallback=where(wakes, Fallback.of(policy), state.fallback))
+            swept = self._swept(survivor, winner), Lineage.of(jnp.full(self.size, winner))
             woken = self._woken(policy, key), Lineage.of(jnp.where(self._ladder() > 0, 0, slots))
             bred = self._bred(policy, state.surprise, evolution, key)
             policy, lineage = where(breeds, bred, (policy, lineage))
