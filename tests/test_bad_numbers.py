@@ -131,7 +131,8 @@ def test_a_range_that_an_outlier_has_set_comes_back():
 
 @pytest.mark.parametrize("where", [{"fault": 3e-4}, {"at_reset": 3e-4}], ids=str)
 def test_statistics_skip_glitches_from_the_start_and_keep_a_rare_feature(where):
-    brief = dataclasses.replace(PLAY, total_steps=40_000)
+    # Genes stay asleep, or fruitless exploring would take its steps' statistics away with it.
+    brief = dataclasses.replace(PLAY, total_steps=40_000, traits=epo_jax.Traits(until=0))
     for seed in range(4):
         moments = train(odds(brief, reading=1e9, **where), seed).policy.observation_moments
         assert moments.variance[0] == pytest.approx(1 / 12, rel=0.9)
